@@ -1,0 +1,1 @@
+"""The shared decoder and towers, and one file for each family."""

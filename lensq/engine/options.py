@@ -1,0 +1,18 @@
+"""Which model an engine runs, and within what bounds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """`None` and "auto" mean: choose by the device."""
+
+    model: str  # a hub name or a folder
+    revision: str | None = None
+    device: str = "auto"  # "cpu", "cuda" or "cuda:N"
+    dtype: str = "auto"  # "float32", "bfloat16" or "float16"
+    kernels: str = "auto"  # "reference", "cpu" or "triton"
+    kv_cache_bytes: int | None = None
+    encoder_cache_bytes: int = 256 * 2**20
+    step_tokens: int | None = None  # the most tokens that one step computes
+    step_sequences: int | None = None  # the most sequences that run together

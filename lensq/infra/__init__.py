@@ -1,0 +1,1 @@
+"""The outside world: store, queue and settings."""

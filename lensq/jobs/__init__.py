@@ -1,0 +1,1 @@
+"""What a job is, and its life from submit to result."""

@@ -1,0 +1,164 @@
+"""Compare tuned kernels with the reference on random inputs, on whatever device they run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from lensq.kernels.layout import BLOCK_TOKENS, NO_SLOT, Pages, Segments, cache_shape
+from lensq.kernels.reference import ACTIVATIONS, Kernels
+
+# The largest error allowed in any element, as a share of its size plus the mean size in its tensor.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
+
+Run = Callable[[Kernels], list[Tensor]]
+
+
+class KernelMismatchError(RuntimeError):
+    """A tuned kernel disagrees with the reference on this device."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The sizes to check at. The defaults are small and awkward."""
+
+    width: int = 72
+    inner: int = 200
+    heads: int = 6
+    kv_heads: int = 2
+    head_size: int = 64
+    tower_width: int = 136
+    tower_heads: int = 2
+    tower_head_size: int = 64
+    segments: tuple[int, ...] = (1, 70, 129)
+    # (queries, context) of each sequence, decodes first. A context of 0 is padding.
+    sequences: tuple[tuple[int, int], ...] = (
+        (1, 1),
+        (1, 300),
+        (1, 0),
+        (2, 17),
+        (70, 70),
+        (45, 150),
+    )
+
+
+class Cases:
+    """One method for each operation. It draws inputs, and returns a run of them on any kernels."""
+
+    def __init__(self, shapes: Shapes, device: torch.device, dtype: torch.dtype, seed: int) -> None:
+        self._shapes, self._device, self._dtype = shapes, device, dtype
+        self._generator = torch.Generator().manual_seed(seed)
+        self._tokens = sum(queries for queries, _ in shapes.sequences)
+
+    def linear(self) -> Run:
+        width, inner = self._shapes.width, self._shapes.inner
+        x, bias = self._draw(self._tokens, width), self._draw(inner)
+        weight = self._draw(inner, width) * width**-0.5
+        forms = [(None, None), (bias, None), *((bias, name) for name in ACTIVATIONS)]
+        return lambda kernels: [kernels.linear(weight, *form)(x) for form in forms]
+
+    def add_rms_norm(self) -> Run:
+        return self._add_norm("add_rms_norm", self._shapes.width, parameters=1)
+
+    def add_layer_norm(self) -> Run:
+        return self._add_norm("add_layer_norm", self._shapes.tower_width, parameters=2)
+
+    def gated_silu(self) -> Run:
+        gate_up = self._draw(self._tokens, 2 * self._shapes.inner) * 4
+        return lambda kernels: [kernels.gated_silu(gate_up)]
+
+    def rope_and_store(self) -> Run:
+        shapes = self._shapes
+        cache, pages = self._paged()
+        qkv = self._draw(self._tokens, shapes.heads + 2 * shapes.kv_heads, shapes.head_size)
+        angles = self._draw(self._tokens, shapes.head_size // 2).float() * 3
+
+        def run(kernels: Kernels) -> list[Tensor]:
+            written = cache.nan_to_num(1.0)
+            queries = kernels.rope_and_store(qkv, angles.cos(), angles.sin(), written, pages.slots)
+            return [queries, written]
+
+        return run
+
+    def paged_attention(self) -> Run:
+        cache, pages = self._paged()
+        queries = self._draw(self._tokens, self._shapes.heads, self._shapes.head_size) * 2
+        return lambda kernels: [kernels.paged_attention(queries, cache, pages)]
+
+    def tower_attention(self) -> Run:
+        shapes = self._shapes
+        qkv = self._draw(sum(shapes.segments), 3, shapes.tower_heads, shapes.tower_head_size)
+        qkv[:, 0] *= 2
+        segments = Segments.of(shapes.segments, self._device)
+        return lambda kernels: [kernels.tower_attention(qkv[:, 0], qkv[:, 1], qkv[:, 2], segments)]
+
+    def _add_norm(self, operation: str, width: int, parameters: int) -> Run:
+        residual = self._draw(self._tokens, width).float() * 3 + 1
+        arguments = [self._draw(self._tokens, width), *self._draw(parameters, width), 1e-2]
+
+        def run(kernels: Kernels) -> list[Tensor]:
+            summed = residual.clone()
+            return [getattr(kernels, operation)(summed, *arguments), summed]
+
+        return run
+
+    def _paged(self) -> tuple[Tensor, Pages]:
+        """Sequences in shuffled blocks, with NaN in every slot outside their contexts."""
+        shapes = self._shapes
+        counts, contexts = zip(*shapes.sequences, strict=True)
+        width = max(contexts) // BLOCK_TOKENS + 1
+        tables = torch.randperm(len(counts) * width, generator=self._generator).view(-1, width)
+        cache = self._draw(*cache_shape(tables.numel(), shapes.kv_heads, shapes.head_size))
+        slots: list[int] = []
+        for table, (count, context) in zip(tables, shapes.sequences, strict=True):
+            own = (table[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten()
+            cache[:, own[context:] // BLOCK_TOKENS, :, own[context:] % BLOCK_TOKENS] = torch.nan
+            slots += own[context - count : context].tolist() or [NO_SLOT]
+
+        def placed(values: object) -> Tensor:
+            return torch.as_tensor(values).to(self._device, torch.int32)
+
+        starts = placed([0, *accumulate(counts)])
+        pages = Pages(
+            starts, placed(contexts), placed(tables), placed(slots), counts.count(1), max(counts)
+        )
+        return cache, pages
+
+    def _draw(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device, self._dtype)
+
+
+OPERATIONS = tuple(name for name in vars(Kernels) if not name.startswith("_"))
+
+
+def check(
+    kernels: Kernels,
+    shapes: Shapes,
+    device: torch.device,
+    dtype: torch.dtype,
+    operations: tuple[str, ...] = OPERATIONS,
+    seed: int = 0,
+) -> dict[str, float]:
+    """Return each operation's largest error. Raises `KernelMismatchError` past the tolerance."""
+    cases = Cases(shapes, device, dtype, seed)
+    errors = {}
+    for operation in operations:
+        run = getattr(cases, operation)()
+        pairs = zip(run(kernels), run(Kernels()), strict=True)
+        errors[operation] = max(_error(tuned, expected) for tuned, expected in pairs)
+        if errors[operation] > TOLERANCES[dtype]:
+            raise KernelMismatchError(
+                f"{type(kernels).__name__}.{operation} is off the reference by "
+                f"{errors[operation]:.2g} in {dtype} on {device}; {TOLERANCES[dtype]} is allowed"
+            )
+    return errors
+
+
+def _error(tuned: Tensor, expected: Tensor) -> float:
+    if (tuned.shape, tuned.dtype, tuned.is_contiguous()) != (expected.shape, expected.dtype, True):
+        return torch.inf
+    size = expected.float().abs()
+    error = (tuned.float() - expected.float()).abs() / (size + size.mean() + 1e-9)
+    return float(error.nan_to_num(torch.inf).max())

@@ -1,0 +1,45 @@
+"""How the tokens of many sequences or tiles lie in one flat tensor."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import torch
+from torch import Tensor
+
+BLOCK_TOKENS = 16
+NO_SLOT = -1
+
+
+def cache_shape(blocks: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
+    """One layer's KV cache: keys at index 0, values at 1. Unwritten slots may hold NaN."""
+    return (2, blocks, kv_heads, BLOCK_TOKENS, head_size)
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Where one step's sequences are, in the flat tokens and in the KV cache.
+
+    The tensors are contiguous int32. A sequence's queries are the last tokens of its context.
+    A padding sequence has one query, a context of 0 and `NO_SLOT`.
+    """
+
+    query_starts: Tensor  # [sequences + 1]
+    context_lengths: Tensor  # [sequences], this step's tokens included
+    block_tables: Tensor  # [sequences, width]; entries past a context are valid but arbitrary
+    slots: Tensor  # [tokens]: block * BLOCK_TOKENS + offset, or NO_SLOT
+    decodes: int  # this many sequences come first and have one query each; the rest have more
+    longest_query: int
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of tower tokens, each of which attends to all of itself and to nothing else."""
+
+    lengths: tuple[int, ...]
+    starts: Tensor  # [segments + 1] int32
+
+    @classmethod
+    def of(cls, lengths: tuple[int, ...], device: torch.device) -> Self:
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(lengths, starts.to(device, non_blocking=True))

@@ -1,0 +1,113 @@
+"""The kernel interface, with each operation written as its mathematics in plain PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lensq.kernels.layout import BLOCK_TOKENS, NO_SLOT, Pages, Segments
+
+Activation = Literal["gelu", "gelu_pytorch_tanh"]
+Linear = Callable[[Tensor], Tensor]
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+class Kernels:
+    """Tuned versions subclass this, and are checked against it.
+
+    Tensors are contiguous and of the model's dtype unless a method says otherwise. Arithmetic is
+    float32, rounded once on the way out. The residual stream is always float32.
+    """
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Linear:
+        """Bind `weight` [out, in] to a function of [tokens, in], repacking it if that is faster."""
+        product = partial(F.linear, weight=weight, bias=bias)
+        return product if activation is None else lambda x: ACTIVATIONS[activation](product(x))
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` [tokens, width] in place, and return the normalised sum."""
+        residual += update
+        return F.rms_norm(residual, weight.shape, weight.float(), eps).to(update.dtype)
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        """As `add_rms_norm`, centred and with a bias."""
+        residual += update
+        normed = F.layer_norm(residual, weight.shape, weight.float(), bias.float(), eps)
+        return normed.to(update.dtype)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """[tokens, 2 * width], gate first, to silu(gate) * up."""
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        return (F.silu(gate) * up).to(gate_up.dtype)
+
+    def rope_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
+    ) -> Tensor:
+        """Rotate queries and keys, write keys and values to their slots, and return the queries.
+
+        `qkv` is [tokens, heads + 2 * kv_heads, head_size]. `cos` and `sin` are float32
+        [tokens, head_size / 2]; channel i pairs with channel i + head_size / 2. They come per
+        token, so a family's position scheme is no concern of the kernel.
+        """
+        kv_heads = cache.shape[2]
+        low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
+        cos, sin = cos[:, None], sin[:, None]
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        real = slots != NO_SLOT
+        blocks, offsets = slots[real] // BLOCK_TOKENS, slots[real] % BLOCK_TOKENS
+        cache[0, blocks, :, offsets] = rotated[real, -kv_heads:]
+        cache[1, blocks, :, offsets] = qkv[real, -kv_heads:]
+        return rotated[:, :-kv_heads].contiguous()
+
+    def paged_attention(self, queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+        """Causal attention of `queries` [tokens, heads, head_size]. Padding gives zeros.
+
+        Consecutive query heads share a KV head. The scale is 1 / sqrt(head_size).
+        """
+        attended = torch.zeros_like(queries)
+        starts = pages.query_starts.tolist()
+        for index, context in enumerate(pages.context_lengths.tolist()):
+            rows = slice(starts[index], starts[index + 1])
+            keys, values = gather(cache, pages.block_tables[index], context)
+            positions = torch.arange(context, device=queries.device)
+            if context:
+                hidden = positions > positions[rows.start - rows.stop :, None]
+                attended[rows] = _attend(queries[rows], keys, values, hidden)
+        return attended
+
+    def tower_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments
+    ) -> Tensor:
+        """Unmasked attention inside each segment.
+
+        Each input is [tokens, heads, head_size], and may be a view with any stride over tokens.
+        """
+        parts = zip(*(x.split(segments.lengths) for x in (queries, keys, values)), strict=True)
+        attended = [_attend(q, k.transpose(0, 1), v.transpose(0, 1), None) for q, k, v in parts]
+        return torch.cat(attended).to(queries.dtype).contiguous()
+
+
+def gather(cache: Tensor, table: Tensor, context: int) -> Tensor:
+    """A sequence's keys and values, out of their blocks: [2, kv_heads, context, head_size]."""
+    blocks = cache.index_select(1, table[: -(-context // BLOCK_TOKENS)])
+    return blocks.transpose(1, 2).flatten(2, 3)[:, :, :context]
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None) -> Tensor:
+    group = queries.shape[1] // keys.shape[0]
+    keys, values = (x.float().repeat_interleave(group, dim=0) for x in (keys, values))
+    scores = torch.einsum("qhd,hkd->hqk", queries.float(), keys) * queries.shape[-1] ** -0.5
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, -torch.inf)
+    return torch.einsum("hqk,hkd->qhd", scores.softmax(dim=-1), values)

@@ -1,0 +1,1 @@
+"""The timers that keep the queue and the store in order."""

@@ -1,0 +1,1 @@
+"""The inference worker: claims work, prepares it and feeds the engine."""

@@ -1,0 +1,64 @@
+"""The kernel interface, served by Triton and cuBLAS."""
+
+import torch
+from torch import Tensor
+
+from lensq.kernels.gpu.activations import gated_silu
+from lensq.kernels.gpu.decode_attention import attend_decodes
+from lensq.kernels.gpu.norms import add_norm
+from lensq.kernels.gpu.prefill_attention import attend_prefills
+from lensq.kernels.gpu.rope import rope_and_store
+from lensq.kernels.gpu.tiles import Chip
+from lensq.kernels.gpu.tower_attention import tower_attention
+from lensq.kernels.layout import Pages, Segments
+from lensq.kernels.reference import Activation, Kernels, Linear
+
+
+class TritonKernels(Kernels):
+    """Runs on the current CUDA device, or on the CPU under `TRITON_INTERPRET=1`.
+
+    No method waits for the device. A kernel compiles on its first launch at a model's sizes, which
+    must come before any CUDA graph captures it. Attention rounds its weights to the model's dtype
+    before it applies them to the values, as tensor cores require.
+    """
+
+    def __init__(self) -> None:
+        self.chip = Chip.current()
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Linear:
+        # The fused GELU is the tanh form on CUDA, but the exact form on the CPU.
+        if weight.is_cuda and bias is not None and activation == "gelu_pytorch_tanh":
+            transposed = weight.t()
+            return lambda x: torch._addmm_activation(bias, x, transposed, use_gelu=True)
+        return super().linear(weight, bias, activation)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return add_norm(residual, update, weight, None, eps)
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        return add_norm(residual, update, weight, bias, eps)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return gated_silu(gate_up)
+
+    def rope_and_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
+    ) -> Tensor:
+        return rope_and_store(qkv, cos, sin, cache, slots)
+
+    def paged_attention(self, queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+        attended = torch.empty_like(queries)
+        if pages.decodes:
+            attend_decodes(queries, cache, pages, attended, self.chip)
+        if pages.decodes < pages.block_tables.shape[0]:
+            attend_prefills(queries, cache, pages, attended, self.chip)
+        return attended
+
+    def tower_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments
+    ) -> Tensor:
+        return tower_attention(queries, keys, values, segments, self.chip)

@@ -28,8 +28,10 @@ class TritonKernels(Kernels):
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
-        # The fused GELU is the tanh form on CUDA, but the exact form on the CPU.
-        if weight.is_cuda and bias is not None and activation == "gelu_pytorch_tanh":
+        # The fused GELU is the tanh form on CUDA, but the exact form on the CPU. cuBLAS does not
+        # promise that its tanh is good to float32, so that type stays unfused.
+        fusable = weight.is_cuda and weight.dtype != torch.float32
+        if fusable and bias is not None and activation == "gelu_pytorch_tanh":
             transposed = weight.t()
             return lambda x: torch._addmm_activation(bias, x, transposed, use_gelu=True)
         return super().linear(weight, bias, activation)

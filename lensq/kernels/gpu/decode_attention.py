@@ -51,6 +51,7 @@ def attend_decodes(
         KEYS=tile.keys,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
     )
     if splits > 1:
         _merge[pages.decodes, heads](

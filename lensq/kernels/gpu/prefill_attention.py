@@ -40,6 +40,7 @@ def attend_prefills(
         KEYS=tile.keys,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
     )
 
 

@@ -37,6 +37,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap for each thread
 
 
 # Float32 products run without tensor cores, as unrolled multiply-adds: larger tiles would spill.
@@ -50,7 +51,10 @@ def tower_tile(capability: int, dtype: torch.dtype, head_size: int) -> Tile:
     if dtype == torch.float32:
         return _FLOAT32
     if capability == 90:
-        return Tile(128, 64, 8, 3)
+        # At 128 registers two programs share a processor, so one's softmax overlaps the other's
+        # products. Larger heads would spill inside the loop.
+        return Tile(128, 64, 8, 3, registers=128 if head_size <= 80 else None)
+    # Four warps read each key from shared memory half as often as eight, while registers last.
     if head_size <= 64:
         return Tile(128, 64, 4, 3)
     return Tile(128, 32, 4, 3) if head_size <= 96 else Tile(128, 64, 8, 3)

@@ -35,6 +35,7 @@ def tower_attention(
         KEYS=tile.keys,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
     )
     return attended
 
@@ -75,9 +76,10 @@ def _tower(
         state = softmax.step(state, query, key_rows, value_rows, None, None, HEAD)
         keys += KEYS * KEY_STRIDE
         values += KEYS * VALUE_STRIDE
-    if length % KEYS > 0:
+    # At most one step. Written as a branch, it would need more registers.
+    for start in tl.range(length // KEYS * KEYS, length, KEYS, num_stages=1):
         key_rows, value_rows = keys + columns * KEY_STRIDE, values + columns * VALUE_STRIDE
-        present = columns < length % KEYS
+        present = start + columns < length
         state = softmax.step(state, query, key_rows, value_rows, present, present[None, :], HEAD)
 
     result = softmax.finish(state)[0]

@@ -1,0 +1,77 @@
+"""Every launch configuration builds for each chip, and fits it. No device is needed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from lensq.kernels import gpu
+
+# The most shared memory that one program may have: A100; L4 and L40S; H100.
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+TARGETS = list(product(SHARED_BYTES, ["float32", "float16", "bfloat16"]))
+ATTENTION = {"_decode", "_prefill", "_tower"}
+# Room for values parked outside the main loop. Tiles that are too large spill far more.
+SPILLED_BYTES = 256
+
+
+def compile_for(capability, dtype):
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.triton_compile", str(capability), dtype]
+    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
+    return [json.loads(line) for line in output.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def builds():
+    pool = ThreadPoolExecutor(2)
+    yield {target: pool.submit(compile_for, *target) for target in TARGETS}
+    pool.shutdown(cancel_futures=True)
+
+
+@pytest.fixture(params=TARGETS, ids=lambda target: "sm_{}-{}".format(*target))
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(builds, target):
+    return builds[target].result()
+
+
+def test_every_kernel_that_is_launched_is_compiled(kernels):
+    sources = [path.read_text() for path in Path(gpu.__file__).parent.glob("*.py")]
+    launched = {name for source in sources for name in re.findall(r"^ +(_\w+)\[", source, re.M)}
+    assert {kernel["name"] for kernel in kernels} == launched >= ATTENTION
+
+
+def test_kernels_fit_shared_memory(kernels, target):
+    assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[target[0]]] == []
+
+
+def test_kernels_barely_spill(kernels):
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"] > SPILLED_BYTES] == []
+
+
+def test_no_step_compiles_a_kernel_again(kernels):
+    assert [kernel for kernel in kernels if kernel["recompiled"]] == []
+
+
+def test_only_16_bit_attention_uses_tensor_cores(kernels, target):
+    """In float32 they would round to TF32."""
+    for kernel in kernels:
+        expected = kernel["name"] in ATTENTION and target[1] != "float32"
+        assert kernel["tensor_cores"] == expected, kernel
+
+
+def test_tensor_cores_are_fed_by_wide_asynchronous_loads(kernels):
+    """Triton drops these without a word when it cannot prove that the rows are aligned."""
+    assert [kernel for kernel in kernels if kernel["tensor_cores"] > kernel["prefetches"]] == []

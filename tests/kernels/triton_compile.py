@@ -1,0 +1,133 @@
+"""Compile what `TritonKernels` launches for a chip that is not here.
+
+`python -m tests.kernels.triton_compile 90 float16` prints a JSON line for each kernel compiled.
+The real launch code runs on CPU tensors, and Triton's own launcher derives each specialisation and
+hands it to `triton.compile`. Only the driver, which names the target, and the launch are replaced.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from lensq.kernels.check import OPERATIONS, Cases, Shapes
+from lensq.kernels.gpu.backend import TritonKernels
+from lensq.kernels.gpu.tiles import Chip
+
+DECODERS = (
+    Shapes(width=576, inner=1536, heads=9, kv_heads=3, head_size=64, tower_width=768),
+    Shapes(width=3072, inner=8192, heads=32, kv_heads=32, head_size=96, tower_width=1024),
+    Shapes(width=3584, inner=18944, heads=28, kv_heads=4, head_size=128, tower_width=1152),
+)
+TOWERS = tuple(Shapes(tower_heads=16, tower_head_size=size) for size in (64, 72, 80, 96, 128))
+# Triton would specialise on counts of 1 and on multiples of 16, so these steps have both.
+OTHER_STEPS = (
+    {"sequences": ((1, 5),), "segments": (1,)},
+    {"sequences": ((1, 250), (15, 15)), "segments": (16,) * 16},
+    {"sequences": ((1, 3),) * 16 + ((2, 2),) * 16, "segments": (300, 2)},
+    {"sequences": ((1, 2040),), "segments": (64,)},
+)
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class Misaligned(TritonKernels):
+    """Moves every index tensor 4 bytes off its alignment."""
+
+    def rope_and_store(self, qkv, cos, sin, cache, slots):
+        return super().rope_and_store(qkv, cos, sin, cache, shifted(slots))
+
+    def paged_attention(self, queries, cache, pages):
+        moved = {name: shifted(x) for name, x in vars(pages).items() if torch.is_tensor(x)}
+        return super().paged_attention(queries, cache, replace(pages, **moved))
+
+    def tower_attention(self, queries, keys, values, segments):
+        moved = replace(segments, starts=shifted(segments.starts))
+        return super().tower_attention(queries, keys, values, moved)
+
+
+class BlankCases(Cases):
+    """Nothing runs, so the inputs need no values."""
+
+    def _draw(self, *shape):
+        return torch.empty(shape, dtype=self._dtype)
+
+
+def shifted(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def compile_instead_of_launching(capability):
+    """Returns a dict that fills with the compiled kernels and their constants, by hash."""
+    compiled = {}
+
+    def launcher(function, grid):
+        def launch(*arguments, **constants):
+            kernel = function.warmup(*arguments, grid=grid, **constants)
+            compiled[kernel.hash] = kernel, constants
+
+        return launch
+
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    triton.JITFunction.__getitem__ = launcher
+    return compiled
+
+
+def launch_everything(kernels, capability, dtype, step):
+    kernels.chip = Chip(capability)
+    decoder = [name for name in OPERATIONS if name not in ("linear", "tower_attention")]
+    for models, operations in (DECODERS, decoder), (TOWERS, ["tower_attention"]):
+        for shapes in models:
+            cases = BlankCases(replace(shapes, **step), torch.device("cpu"), dtype, seed=0)
+            for operation in operations:
+                getattr(cases, operation)()(kernels)
+
+
+def describe(kernel, constants):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "constants": constants,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": "mma.sync" in ptx or "mma_async" in ptx,
+        "prefetches": "cp.async.cg" in ptx,
+    }
+
+
+def main(capability, dtype):
+    compiled = compile_instead_of_launching(capability)
+    launch_everything(TritonKernels(), capability, dtype, {})
+    warm = set(compiled)
+    for step in OTHER_STEPS:
+        launch_everything(Misaligned(), capability, dtype, step)
+    for key, (kernel, constants) in compiled.items():
+        print(json.dumps({**describe(kernel, constants), "recompiled": key not in warm}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))

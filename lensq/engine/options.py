@@ -1,4 +1,4 @@
-"""Which model an engine runs, and within what bounds."""
+"""Where an engine runs, and within what bounds."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 class EngineOptions:
     """`None` and "auto" mean: choose by the device."""
 
-    model: str  # a hub name or a folder
-    revision: str | None = None
     device: str = "auto"  # "cpu", "cuda" or "cuda:N"
     dtype: str = "auto"  # "float32", "bfloat16" or "float16"
     kernels: str = "auto"  # "reference", "cpu" or "triton"

@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lensq.kernels.layout import BLOCK_TOKENS, NO_SLOT, Pages, Segments, cache_shape
+from lensq.kernels.blocks import BLOCK_TOKENS
+from lensq.kernels.layout import NO_SLOT, Pages, Segments, cache_shape
 from lensq.kernels.reference import ACTIVATIONS, Kernels
 
 # The largest error allowed in any element, as a share of its size plus the mean size in its tensor.

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-BLOCK_TOKENS = 16
+from lensq.kernels.blocks import BLOCK_TOKENS as BLOCK_TOKENS
+
 NO_SLOT = -1
 
 

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lensq.kernels.layout import BLOCK_TOKENS, NO_SLOT, Pages, Segments
+from lensq.kernels.blocks import BLOCK_TOKENS, blocks_for
+from lensq.kernels.layout import NO_SLOT, Pages, Segments
 
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
 Linear = Callable[[Tensor], Tensor]
@@ -79,7 +80,7 @@ class Kernels:
         starts = pages.query_starts.tolist()
         for index, context in enumerate(pages.context_lengths.tolist()):
             rows = slice(starts[index], starts[index + 1])
-            keys, values = gather(cache, pages.block_tables[index], context)
+            keys, values = _gather(cache, pages.block_tables[index], context)
             positions = torch.arange(context, device=queries.device)
             if context:
                 hidden = positions > positions[rows.start - rows.stop :, None]
@@ -98,9 +99,9 @@ class Kernels:
         return torch.cat(attended).to(queries.dtype).contiguous()
 
 
-def gather(cache: Tensor, table: Tensor, context: int) -> Tensor:
+def _gather(cache: Tensor, table: Tensor, context: int) -> Tensor:
     """A sequence's keys and values, out of their blocks: [2, kv_heads, context, head_size]."""
-    blocks = cache.index_select(1, table[: -(-context // BLOCK_TOKENS)])
+    blocks = cache.index_select(1, table[: blocks_for(context)])
     return blocks.transpose(1, 2).flatten(2, 3)[:, :, :context]
 
 

@@ -1,0 +1,3 @@
+from lensq.cli.main import app
+
+app(prog_name="lensq")

@@ -1,0 +1,76 @@
+"""Every error in OpenAI's shape."""
+
+import logging
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic_core import ErrorDetails
+from starlette.exceptions import HTTPException
+
+from lensq.infra.queue import QueueError
+from lensq.infra.store import StoreError
+from lensq.jobs.errors import JobError
+
+log = logging.getLogger(__name__)
+
+_STATUS = {
+    "invalid_api_key": 401,
+    "foreign_origin": 403,
+    "image_forbidden": 403,
+    "job_not_found": 404,
+    "model_not_found": 404,
+    "idempotency_conflict": 409,
+    "job_cancelled": 409,
+    "request_too_large": 413,
+    "engine_error": 500,
+    "job_expired": 504,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error"}
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(JobError)
+    async def refused(_: Request, error: JobError) -> JSONResponse:
+        response = _body(_STATUS.get(error.code, 400), error.code, error.message, error.param)
+        response.headers["x-should-retry"] = "false"  # OpenAI's SDK would retry a 409 or a 5xx
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+        return await refused(request, describe(error.errors()[0]))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> JSONResponse:
+        response = _body(error.status_code, "invalid_route", error.detail)
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(StoreError)
+    @app.exception_handler(QueueError)
+    async def unavailable(_: Request, error: Exception) -> JSONResponse:
+        log.warning("%s", error)
+        part = "store" if isinstance(error, StoreError) else "queue"
+        return _body(503, f"{part}_unavailable", f"the {part} is unavailable; try again shortly")
+
+    @app.exception_handler(Exception)
+    async def crashed(_: Request, error: Exception) -> JSONResponse:
+        return _body(500, "internal_error", "lensq failed; its log has the cause")
+
+
+def describe(found: ErrorDetails) -> JobError:
+    """A validation error by the name of its parameter, without echoing the caller's input."""
+    steps = list(found["loc"])
+    if len(steps) > 4 and steps[2] == "content":
+        del steps[4]  # pydantic names the kind of content part here
+    param = "".join(f"[{x}]" if isinstance(x, int) else f".{x[:64]}" for x in steps).lstrip(".")
+    if found["type"] == "extra_forbidden":
+        return JobError("unsupported_parameter", f"lensq does not support {param}", param)
+    message = found["msg"].removeprefix("Value error, ")[:300]
+    return JobError("invalid_request", f"{param}: {message}" if param else message, param or None)
+
+
+def _body(status: int, code: str, message: str, param: str | None = None) -> JSONResponse:
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    error = {"message": message, "type": kind, "param": param, "code": code}
+    return JSONResponse({"error": error}, status)

@@ -1,0 +1,65 @@
+"""The routes that OpenAI's SDK calls."""
+
+import asyncio
+from typing import Literal
+
+from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel
+
+from lensq.api.inputs import AllJobs, Body, Caller, IdempotencyKey, Waiter
+from lensq.jobs.completion import ChatCompletion
+from lensq.jobs.errors import JobError
+
+router = APIRouter(prefix="/v1")
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = 0
+    owned_by: str = "lensq"
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+@router.post("/chat/completions")
+async def complete(
+    request: Request,
+    jobs: AllJobs,
+    waiting: Waiter,
+    tenant: Caller,
+    body: Body,
+    key: IdempotencyKey = None,
+) -> ChatCompletion:
+    """A job, awaited. A caller who hangs up cancels it, unless a key lets them come back for it."""
+    job = await run_in_threadpool(jobs.submit, tenant, body, key)
+    ending = asyncio.create_task(waiting.until_ended(tenant, job))
+    hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
+    try:
+        await asyncio.wait([ending, hang_up], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        ending.cancel()
+        hang_up.cancel()
+    if ending.done():
+        job = ending.result()
+    elif not key:
+        job = await run_in_threadpool(jobs.cancel, tenant, job.id)
+    if job.result:
+        return job.result
+    if job.error:
+        raise JobError(job.error.code, job.error.message)
+    raise JobError("job_cancelled", "the job was cancelled")
+
+
+@router.get("/models")
+async def list_models(jobs: AllJobs, _: Caller) -> ModelList:
+    return ModelList(data=[Model(id=model) for model in jobs.settings.models])
+
+
+@router.get("/models/{name:path}")
+async def get_model(jobs: AllJobs, _: Caller, name: str) -> Model:
+    return Model(id=jobs.served(name))

@@ -1,0 +1,67 @@
+"""The three roles of a deployment, which meet in one store and one Redis."""
+
+import asyncio
+import threading
+
+from lensq.cli.setup import CommandError, choose_model, on_stop_signal, read_settings, start_logging
+from lensq.infra.settings import Settings
+from lensq.jobs.life import Jobs
+
+SHUTDOWN_SECONDS = 2  # for requests under way; the jobs that they wait for live on
+
+
+def run_api(host: str, port: int) -> None:
+    import uvicorn
+
+    from lensq.api.app import create_app
+
+    jobs = _connect()
+    require_keys_or_loopback(jobs.settings, host)
+    uvicorn.run(
+        create_app(jobs),
+        host=host,
+        port=port,
+        log_level="warning",
+        timeout_keep_alive=75,  # longer than clients and load balancers keep a connection
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+
+
+def run_worker(model: str | None, device: str, dtype: str) -> None:
+    from lensq.workers.worker import serve
+
+    jobs = _connect()
+    if "models" in jobs.settings.model_fields_set and not jobs.settings.served(model):
+        raise CommandError(f"{model} is not in LENSQ_MODELS, so no job would reach this worker")
+
+    async def work() -> None:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        on_stop_signal(lambda: loop.call_soon_threadsafe(stop.set))
+        await serve(jobs, choose_model(jobs.settings, model, device, dtype), stop)
+
+    asyncio.run(work())
+
+
+def run_tasks() -> None:
+    from lensq.tasks.timers import run_timers
+
+    stop = threading.Event()
+    on_stop_signal(stop.set)
+    run_timers(_connect(), stop)
+
+
+def require_keys_or_loopback(settings: Settings, host: str) -> None:
+    from lensq.api.access import is_loopback
+
+    if settings.tenants is None and not is_loopback(host):
+        raise CommandError(f"serving on {host} needs API keys: set LENSQ_TENANTS")
+
+
+def _connect() -> Jobs:
+    settings = read_settings()
+    if not (settings.store and settings.redis_url):
+        raise CommandError(
+            "set LENSQ_STORE and LENSQ_REDIS_URL; or, on one machine, use `lensq up`"
+        )
+    start_logging()
+    return Jobs.connect(settings)

@@ -1,0 +1,49 @@
+"""What every command does first."""
+
+import logging
+import signal
+from collections.abc import Callable
+
+from pydantic import ValidationError
+from pydantic_settings import SettingsError
+
+from lensq.infra.queue import QueueError
+from lensq.infra.settings import Settings
+from lensq.infra.store import StoreError
+from lensq.workers.child import WorkerError
+from lensq.workers.model_choice import ModelChoice
+
+
+class CommandError(Exception):
+    """The command cannot run as given."""
+
+
+EXPLAINED = (CommandError, WorkerError, StoreError, QueueError, OSError)
+
+
+def read_settings() -> Settings:
+    try:
+        return Settings()
+    except SettingsError as error:
+        raise CommandError(f"LENSQ_MODELS and LENSQ_TENANTS must be JSON: {error}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        name, *inside = map(str, first["loc"])
+        raise CommandError(
+            f"{'.'.join([f'LENSQ_{name.upper()}', *inside])}: {first['msg']}"
+        ) from None
+
+
+def choose_model(settings: Settings, model: str | None, device: str, dtype: str) -> ModelChoice:
+    name = settings.served(model) or str(model)
+    return ModelChoice(name, device, dtype, settings.kv_cache_bytes, settings.step_tokens)
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("lensq").setLevel(logging.INFO)
+
+
+def on_stop_signal(action: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: action())

@@ -1,0 +1,157 @@
+"""The engine: requests go in, and each step schedules, runs and records."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from lensq.engine.block_pool import BlockPool
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.encoder_cache import EncoderCache
+from lensq.engine.hardware import Hardware
+from lensq.engine.memory import block_bytes, spare_bytes
+from lensq.engine.models.family import Family
+from lensq.engine.models.registry import family_of
+from lensq.engine.models.weights import Weights
+from lensq.engine.options import EngineOptions
+from lensq.engine.reply import Reply
+from lensq.engine.request import (
+    DEFAULT_MAX_TOKENS,
+    Answer,
+    Failure,
+    ModelError,
+    Request,
+    RequestError,
+)
+from lensq.engine.runner import Runner
+from lensq.engine.sampler import Choice, choose
+from lensq.engine.scheduler import Plan, Scheduler
+from lensq.engine.sequence import Sequence
+from lensq.kernels.blocks import BLOCK_TOKENS, blocks_for
+from lensq.kernels.check import Shapes, check
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """One thread calls all of its methods."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, checkpoint: Checkpoint, options: EngineOptions, hardware: Hardware | None = None
+    ) -> None:
+        """Raises `ModelError`, or `KernelMismatchError` if this device computes wrongly."""
+        family = family_of(checkpoint)
+        self.hardware = hardware = hardware or Hardware.choose(options)
+        check(hardware.kernels, _shapes(family), hardware.device, hardware.dtype)
+        files = checkpoint.weight_files()
+        weights = Weights(files, hardware.kernels, hardware.device, hardware.dtype)
+        encoder, decoder = family.load(weights)
+        weights.finish()
+
+        room = options.kv_cache_bytes
+        if room is None:
+            room = spare_bytes(hardware, encoder, decoder, family.largest_view())
+            room -= min(options.encoder_cache_bytes, room // 2)
+        useful = hardware.step_sequences * blocks_for(family.decoder.context)
+        blocks = min(useful, room // block_bytes(decoder, hardware.dtype))
+        if blocks < 1:
+            raise ModelError(f"{checkpoint.name} leaves no memory for a KV cache")
+        images = EncoderCache(
+            encoder, hardware.device, options.encoder_cache_bytes, hardware.pack_bytes
+        )
+        self.runner = Runner(decoder, images, hardware, blocks)
+        self.scheduler = Scheduler(BlockPool(blocks), hardware.step_tokens, hardware.step_sequences)
+        self._context = family.decoder.context
+        self._tokenizer = checkpoint.tokenizer.backend_tokenizer
+        self._end_tokens = checkpoint.end_tokens
+        self._replies: dict[str, Reply] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._replies)
+
+    def add(self, request: Request) -> None:
+        """Raises `RequestError` unless the request could finish on an empty engine."""
+        if request.id in self._replies:
+            raise ValueError(f"request {request.id} is already in the engine")
+        sequence = Sequence(request)
+        reply = Reply(sequence, self._max_tokens(request), self._tokenizer, self._end_tokens)
+        self._replies[request.id] = reply
+        self.scheduler.add(sequence)
+
+    def cancel(self, request_id: str) -> None:
+        """Drop a request, if it is still here. No outcome follows for it."""
+        if reply := self._replies.pop(request_id, None):
+            self.scheduler.remove(reply.sequence)
+
+    @torch.inference_mode()
+    def step(self) -> list[Answer | Failure]:
+        """Advance by one plan, and return what ended. Raises only if the device is lost."""
+        if not (plan := self.scheduler.plan()):
+            return []
+        replies = [self._replies[stretch.sequence.request.id] for stretch in plan]
+        try:
+            logits = self.runner.run(plan)
+            choices = choose(logits, [r.sampling for r in replies], [r.draw for r in replies])
+        except Exception as error:
+            outcomes = self._isolate(plan, error)
+        else:
+            outcomes = self._record(replies, choices)
+        for outcome in outcomes:
+            self.cancel(outcome.id)
+        return outcomes
+
+    def _record(self, replies: list[Reply], choices: list[Choice | None]) -> list[Answer | Failure]:
+        outcomes: list[Answer | Failure] = []
+        for reply, choice in zip(replies, choices, strict=True):
+            if reply.sequence.computed < len(reply.sequence.token_ids):
+                continue
+            if choice is None:
+                message = f"the model overflowed in {self.hardware.dtype}; try a wider dtype"
+                outcomes.append(Failure(reply.sequence.request.id, "engine_error", message))
+            elif answer := reply.extend(choice):
+                outcomes.append(answer)
+        return outcomes
+
+    def _isolate(self, plan: Plan, error: Exception) -> list[Answer | Failure]:
+        """Retry a failed step's sequences singly. One that fails alone is to blame."""
+        log.error("a step of %d sequences failed", len(plan), exc_info=error)
+        if self.hardware.device.type == "cuda":
+            torch.cuda.synchronize()  # raises again if the device is lost, which is nobody's fault
+        self.scheduler.undo(plan)
+        if len(plan) > 1:
+            return []
+        message = f"the engine failed on this job: {type(error).__name__}: {error}"
+        return [Failure(plan[0].sequence.request.id, "engine_error", message)]
+
+    def _max_tokens(self, request: Request) -> int:
+        prompt, asked = len(request.prompt.token_ids), request.sampling.max_tokens
+        limit, bound = min(
+            (self._context, "the model's context"),
+            (self.scheduler.pool.size * BLOCK_TOKENS, "this worker's KV cache"),
+        )
+        if prompt + (asked or 1) > limit:
+            answer = f" and max_tokens is {asked}" if asked else ""
+            raise RequestError(
+                "context_length_exceeded",
+                f"the prompt has {prompt} tokens, images included,{answer} "
+                f"but {bound} holds {limit} for prompt and answer together",
+            )
+        return asked or min(DEFAULT_MAX_TOKENS, limit - prompt)
+
+
+def _shapes(family: Family) -> Shapes:
+    """The model's own widths and heads, so that the check runs the code that will serve."""
+    decoder, tower = family.decoder, family.tower
+    return replace(
+        Shapes(),
+        width=decoder.width,
+        inner=decoder.inner,
+        heads=decoder.heads,
+        kv_heads=decoder.kv_heads,
+        head_size=decoder.head_size,
+        tower_width=tower.width,
+        tower_heads=tower.heads,
+        tower_head_size=tower.head_size,
+    )

@@ -1,0 +1,81 @@
+"""Everything that is chosen once by device: precision, kernels and the size of a step."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from lensq.engine.decode_graphs import Capture, cuda_capture
+from lensq.engine.options import EngineOptions
+from lensq.engine.request import ModelError
+from lensq.kernels.reference import Kernels
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    step_tokens: int
+    step_sequences: int
+    pack_bytes: int  # pixels that go through the tower together; a CPU wants them in its cache
+    capture: Capture | None  # how decode steps become graphs, if they do
+
+    @classmethod
+    def choose(cls, options: EngineOptions) -> Self:
+        device = _device(options.device)
+        gpu = device.type == "cuda"
+        if gpu:
+            torch.cuda.set_device(device)
+        kernels = ("triton" if gpu else "cpu") if options.kernels == "auto" else options.kernels
+        return cls(
+            device=device,
+            dtype=_dtype(options.dtype, device),
+            kernels=_kernels(kernels),
+            step_tokens=options.step_tokens or (8192 if gpu else 512),
+            step_sequences=options.step_sequences or (256 if gpu else 64),
+            pack_bytes=32 * MIB if gpu else MIB,
+            capture=cuda_capture() if gpu and kernels == "triton" else None,
+        )
+
+
+def _device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    known = {"auto": "cuda:0" if gpus else "cpu", "cpu": "cpu"}
+    known |= {"cuda": "cuda:0"} if gpus else {}
+    known |= {f"cuda:{n}": f"cuda:{n}" for n in range(gpus)}
+    if name not in known:
+        raise ModelError(f"there is no device {name} here; choose from {', '.join(known)}")
+    return torch.device(known[name])
+
+
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    """By default, bfloat16 where the chip has instructions for it."""
+    if name in DTYPES:
+        return DTYPES[name]
+    if name != "auto":
+        raise ModelError(f"there is no dtype {name}; choose from auto, {', '.join(DTYPES)}")
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    from lensq.kernels.cpu.vectors import HAS_BFLOAT16
+
+    return torch.bfloat16 if HAS_BFLOAT16 else torch.float32
+
+
+def _kernels(name: str) -> Kernels:
+    # Imported on demand: a GPU host need not have Numba, nor a CPU host Triton.
+    if name == "triton":
+        from lensq.kernels.gpu.backend import TritonKernels
+
+        return TritonKernels()
+    if name == "cpu":
+        from lensq.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels()
+    if name != "reference":
+        raise ModelError(f"there are no kernels {name}; choose from auto, reference, cpu, triton")
+    return Kernels()

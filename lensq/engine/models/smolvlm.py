@@ -1,0 +1,101 @@
+"""SmolVLM and SmolVLM2: square tiles and an overview, a SigLIP tower and a pixel shuffle."""
+
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.models.decoder import Decoder, DecoderConfig
+from lensq.engine.models.family import Encoder, Layout, View
+from lensq.engine.models.siglip import SiglipTower, TowerConfig, group_cells
+from lensq.engine.models.weights import Weights
+from lensq.engine.request import ImagePart, ModelError
+from lensq.kernels.layout import Segments
+
+EDGE = "<fake_token_around_image>"
+LONGEST_EDGE = 4096
+
+
+class SmolVLM:
+    marker = placeholder = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, settings = checkpoint.config, checkpoint.image_settings
+        self.decoder = DecoderConfig.of(config.text_config, config.tie_word_embeddings)
+        self.tower = TowerConfig.of(config.vision_config)
+        self._shuffle: int = config.scale_factor
+        self._tile: int = settings["max_image_size"]["longest_edge"]
+        self._longest_edge: int = min(settings["size"]["longest_edge"], LONGEST_EDGE)
+        self._splits: bool = settings.get("do_image_splitting", True)
+        self._resample = Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
+        self._mean, self._std = settings["image_mean"], settings["image_std"]
+        self._length = self.tower.positions // self._shuffle**2
+        if self._tile != config.vision_config.image_size or not settings.get("do_resize", True):
+            raise ModelError(f"{checkpoint.name} must resize images to tiles of its tower's size")
+
+    def lay_out(self, part: ImagePart) -> Layout:
+        tile = self._tile
+        edge = tile if part.detail == "low" else self._longest_edge
+        image = part.image.resize(_fit(part.image.size, edge), self._resample)
+        text, views = "", []
+        if self._splits and max(image.size) > tile:
+            image = image.resize(_stretch(image.size, tile), self._resample)
+            pixels = np.asarray(image)
+            for row, band in enumerate(np.split(pixels, image.height // tile), start=1):
+                for column, cell in enumerate(np.split(band, image.width // tile, axis=1), start=1):
+                    text += f"{EDGE}<row_{row}_col_{column}>{self.placeholder}"
+                    views.append(View(cell.copy(), self._length))
+                text += "\n"
+            text += "\n"
+        overview = View(np.array(image.resize((tile, tile), self._resample)), self._length)
+        return Layout(f"{text}{EDGE}<global-img>{self.placeholder}{EDGE}", [*views, overview])
+
+    def largest_view(self) -> View:
+        return View(np.zeros((self._tile, self._tile, 3), np.uint8), self._length)
+
+    def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
+        device, patch, positions = weights.device, self.tower.patch, self.tower.positions
+        tower = SiglipTower(self.tower, weights.under("model.vision_model"))
+        project = weights.under("model.connector.modality_projection").linear(
+            {"proj": self.decoder.width}, self.tower.width * self._shuffle**2
+        )
+        mean, std = (torch.tensor(x * patch**2, device=device) for x in (self._mean, self._std))
+        side = self._tile // patch
+
+        def encode(views: list[Tensor]) -> list[Tensor]:
+            count = len(views)
+            patches = group_cells(torch.stack(views)[:, : side * patch, : side * patch], patch)
+            features = tower(
+                (patches / 255).sub_(mean).div_(std).to(weights.dtype),
+                torch.arange(positions, device=device).repeat(count),
+                Segments.of((positions,) * count, device),
+            )
+            rows = project(group_cells(features.view(count, side, side, -1), self._shuffle))
+            return list(rows.split(self._length))
+
+        return encode, Decoder(self.decoder, weights.under("model.text_model"), weights)
+
+
+def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
+    """Scale the long side to `edge`, up or down, and round the short side up to even."""
+    short = _short_side(size, edge)
+    return _oriented(size, edge, max(1, short + short % 2))
+
+
+def _stretch(size: tuple[int, int], tile: int) -> tuple[int, int]:
+    """Grow the long side to whole tiles, the short side with it, and that to whole tiles too."""
+    long = math.ceil(max(size) / tile) * tile
+    return _oriented(size, long, max(1, math.ceil(_short_side(size, long) / tile)) * tile)
+
+
+def _short_side(size: tuple[int, int], long: int) -> int:
+    # Token counts follow these exact floating-point steps; integer arithmetic differs at times.
+    ratio = size[0] / size[1]
+    return int(long / ratio if size[0] >= size[1] else long * ratio)
+
+
+def _oriented(size: tuple[int, int], long: int, short: int) -> tuple[int, int]:
+    return (long, short) if size[0] >= size[1] else (short, long)

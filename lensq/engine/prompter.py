@@ -1,0 +1,106 @@
+"""The one way from messages to a prompt."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from jinja2 import TemplateError
+
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.models.family import Layout, View
+from lensq.engine.models.registry import family_of
+from lensq.engine.request import ImagePart, ImageSpan, Message, Prompt, RequestError
+from lensq.engine.vocabulary import Encoding
+
+
+class Prompter:
+    """Holds no weights, so it can run in any thread or process."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._family = family_of(checkpoint)
+        self._tokenizer = checkpoint.tokenizer
+        self._template = checkpoint.chat_template
+        self._encoding = Encoding(checkpoint)
+        self._placeholder = self._tokenizer.convert_tokens_to_ids(self._family.placeholder)
+        self._secret = secrets.token_hex(16)
+        self._stand_in = re.compile(rf"{self._secret}(\d+)\.")
+
+    def build(self, messages: Iterable[Message]) -> Prompt:
+        """Raises `RequestError`, and stops reading once the prompt is sure to be too long.
+
+        The template sees stand-ins for the caller's text. Every marker and control token in its
+        output therefore comes from the structure of the messages.
+        """
+        conversation, texts, layouts = self._read(messages)
+        pieces = self._render(conversation).split(self._family.marker)
+        if len(pieces) - 1 != len(layouts):
+            raise RequestError("invalid_messages", "the model's chat template drops an image here")
+        frame = pieces[0] + "".join(
+            layout.text + piece for layout, piece in zip(layouts, pieces[1:], strict=True)
+        )
+        if {int(n) for n in self._stand_in.findall(frame)} != set(range(len(texts))):
+            raise RequestError("invalid_messages", "the model's chat template drops a text here")
+        start = self._tokenizer.bos_token
+        text = self._stand_in.sub(lambda n: texts[int(n[1])], self._encoding.trust(frame))
+        token_ids = self._encoding.encode(text, add_start=not (start and frame.startswith(start)))
+        return self._expand(token_ids, [view for layout in layouts for view in layout.views])
+
+    def _read(self, messages: Iterable[Message]) -> tuple[list[Any], list[str], list[Layout]]:
+        conversation, texts, layouts = [], list[str](), []
+        least = 0.0  # the prompt has at least this many tokens
+        for message in messages:
+            content = []
+            for part in message.parts:
+                if isinstance(part, ImagePart):
+                    layouts.append(self._family.lay_out(part))
+                    content.append({"type": "image"})
+                    least += sum(view.length for view in layouts[-1].views)
+                else:
+                    content.append({"type": "text", "text": self._hide(part, texts)})
+                    least += len(part) / self._encoding.longest_token
+                if least >= (context := self._family.decoder.context):
+                    raise RequestError(
+                        "context_length_exceeded",
+                        f"the prompt has at least {int(least)} tokens, images included, "
+                        f"and the model's context is {context}",
+                    )
+            conversation.append({"role": message.role, "content": content})
+        return conversation, texts, layouts
+
+    def _hide(self, text: str, texts: list[str]) -> str:
+        """Swap a text for its stand-in. White space at its ends stays, for templates that trim."""
+        if not (core := text.strip()):
+            return text
+        texts.append(core)
+        before, _, after = text.partition(core)
+        return f"{before}{self._secret}{len(texts) - 1}.{after}"
+
+    def _render(self, conversation: list[Any]) -> str:
+        try:
+            rendered: str = self._tokenizer.apply_chat_template(
+                conversation,
+                chat_template=self._template,
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except TemplateError as error:
+            message = f"the model's chat template refuses these messages: {error}"
+            raise RequestError("invalid_messages", message) from error
+        return rendered
+
+    def _expand(self, token_ids: list[int], views: list[View]) -> Prompt:
+        """Repeat each placeholder as often as its view has rows."""
+        expanded: list[int] = []
+        spans: list[ImageSpan] = []
+        for token_id in token_ids:
+            if token_id != self._placeholder:
+                expanded.append(token_id)
+                continue
+            view = views[len(spans)]
+            digest = hashlib.sha256(repr(view.pixels.shape).encode())
+            digest.update(view.pixels.data)
+            spans.append(ImageSpan(len(expanded), view.length, view.pixels, digest.digest()))
+            expanded += [token_id] * view.length
+        return Prompt(expanded, tuple(spans))

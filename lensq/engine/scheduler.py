@@ -1,0 +1,129 @@
+"""Decide what each step computes.
+
+There are no phases: in order of arrival, each sequence's computed tokens catch up with its known
+tokens, under a token budget. The oldest sequence can always take blocks from the younger ones, so
+every sequence that fits the pool by itself ends.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from lensq.engine.block_pool import BlockPool
+from lensq.engine.sequence import Sequence
+from lensq.kernels.blocks import BLOCK_TOKENS, blocks_for
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Positions `start` to `end - 1` of a sequence, to be computed in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+Plan = list[Stretch]  # shortest first, so stretches of one token lead
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, step_tokens: int, step_sequences: int) -> None:
+        self.pool = pool
+        self.preemptions = 0
+        self._step_tokens = step_tokens
+        self._step_sequences = step_sequences
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Drop a sequence that ended or was cancelled."""
+        (self._running if sequence.blocks else self._waiting).remove(sequence)
+        self._release(sequence)
+
+    def plan(self) -> Plan:
+        """Plan a step, and count it as done. If it then fails, call `undo`.
+
+        Blocks are published as soon as they are planned, so sequences that arrive together share
+        them. That is sound because each layer stores a whole step's keys before it attends.
+        """
+        plan: Plan = []
+        budget = self._step_tokens
+        while budget:
+            if len(plan) == len(self._running) and not self._admit():
+                break
+            sequence = self._running[len(plan)]
+            if not self._make_room(sequence):
+                break
+            plan.append(self._advance(sequence, budget))
+            budget -= plan[-1].length
+        return sorted(plan, key=lambda stretch: stretch.length)
+
+    def undo(self, plan: Plan) -> None:
+        """Trust nothing that a failed step may have written, and run its sequences singly."""
+        while self._running:
+            self.preempt_youngest()
+        self.pool.forget()
+        for stretch in plan:
+            stretch.sequence.alone = True
+
+    def preempt_youngest(self) -> None:
+        """Take back its blocks. It keeps its tokens, and is the next to be admitted."""
+        sequence = self._running.pop()
+        self._release(sequence)
+        self._waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _admit(self) -> bool:
+        """Start the first waiting sequence, if there are blocks for all its known tokens."""
+        if not self._waiting or len(self._running) == self._step_sequences:
+            return False
+        sequence = self._waiting[0]
+        if self._running and (sequence.alone or self._running[0].alone):
+            return False
+        cached = self._cached_prefix(sequence)
+        blocks = self.pool.take(cached, blocks_for(len(sequence.token_ids)) - len(cached))
+        if blocks is None:
+            return False
+        sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self._running.append(self._waiting.popleft())
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """The last token is always computed, since the next one comes from its logits."""
+        cached = []
+        for index in range((len(sequence.token_ids) - 1) // BLOCK_TOKENS):
+            block = self.pool.find(sequence.block_key(index))
+            if block is None:
+                break
+            cached.append(block)
+        return cached
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Hold blocks for all its known tokens. False if it had to give way itself."""
+        while missing := blocks_for(len(sequence.token_ids)) - len(sequence.blocks):
+            if fresh := self.pool.take([], missing):
+                sequence.blocks += fresh
+                break
+            self.preempt_youngest()
+            if not sequence.blocks:
+                return False
+        return True
+
+    def _advance(self, sequence: Sequence, budget: int) -> Stretch:
+        start = sequence.computed
+        sequence.computed = min(len(sequence.token_ids), start + budget)
+        for index in range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+        return Stretch(sequence, start, sequence.computed)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0

@@ -1,0 +1,46 @@
+"""A request inside the scheduler, and the keys under which its blocks are cached."""
+
+import hashlib
+import struct
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from lensq.engine.request import ImageSpan, Request
+from lensq.kernels.blocks import BLOCK_TOKENS
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    token_ids: list[int] = field(init=False)  # the prompt, then the answer so far
+    computed: int = 0  # tokens whose keys and values are in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None  # found in the cache when it first ran
+    alone: bool = False  # it was in a step that failed, so it runs with no neighbours
+    _keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.token_ids = list(self.request.prompt.token_ids)
+
+    def spans_in(self, start: int, end: int) -> tuple[ImageSpan, ...]:
+        """The image spans that touch positions `start` to `end - 1`."""
+        spans = self.request.prompt.spans
+        first = bisect_right(spans, start, key=lambda span: span.end)
+        return spans[first : bisect_right(spans, end - 1, key=lambda span: span.start)]
+
+    def block_key(self, index: int) -> bytes:
+        """A digest of all that a full block's keys and values depend on, and of the tenant."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * BLOCK_TOKENS
+            end = start + BLOCK_TOKENS
+            parent = self._keys[-1] if start else _root_key(self.request.tenant)
+            key = hashlib.sha256(parent)
+            key.update(struct.pack(f"{BLOCK_TOKENS}i", *self.token_ids[start:end]))
+            for span in self.spans_in(start, end):
+                key.update(span.digest + struct.pack("i", start - span.start))
+            self._keys.append(key.digest())
+        return self._keys[index]
+
+
+def _root_key(tenant: str) -> bytes:
+    return hashlib.blake2s(tenant.encode()).digest()

@@ -1,0 +1,75 @@
+"""A plan as tensors."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lensq.engine.scheduler import Plan
+from lensq.kernels.blocks import BLOCK_TOKENS
+from lensq.kernels.layout import NO_SLOT, Pages
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    token_ids: Tensor
+    positions: Tensor
+    pages: Pages
+
+    @classmethod
+    def of(cls, plan: Plan, device: torch.device) -> Self:
+        """Everything goes to the device in one copy."""
+        lengths = [stretch.length for stretch in plan]
+        tables = np.zeros((len(plan), max(len(s.sequence.blocks) for s in plan)), np.int32)
+        token_ids, positions = list[int](), list[int]()
+        for table, stretch in zip(tables, plan, strict=True):
+            table[: len(stretch.sequence.blocks)] = stretch.sequence.blocks
+            token_ids += stretch.sequence.token_ids[stretch.start : stretch.end]
+            positions += range(stretch.start, stretch.end)
+        indices, offsets = np.divmod(positions, BLOCK_TOKENS)
+        slots = tables[np.arange(len(plan)).repeat(lengths), indices] * BLOCK_TOKENS + offsets
+        starts, contexts = [0, *accumulate(lengths)], [stretch.end for stretch in plan]
+        parts: list[Any] = [token_ids, positions, starts, contexts, tables.ravel(), slots]
+        joined = torch.from_numpy(np.concatenate(parts, dtype=np.int32))
+        placed = joined.to(device, non_blocking=True).split([len(part) for part in parts])
+        pages = Pages(
+            query_starts=placed[2],
+            context_lengths=placed[3],
+            block_tables=placed[4].view(tables.shape),
+            slots=placed[5],
+            decodes=lengths.count(1),
+            longest_query=max(lengths),
+        )
+        return cls(placed[0], placed[1], pages)
+
+    @classmethod
+    def padding(cls, sequences: int, width: int, device: torch.device) -> Self:
+        """A decode step that reads and writes no block."""
+
+        def filled(value: int, *shape: int) -> Tensor:
+            return torch.full(shape, value, dtype=torch.int32, device=device)
+
+        pages = Pages(
+            query_starts=torch.arange(sequences + 1, dtype=torch.int32, device=device),
+            context_lengths=filled(0, sequences),
+            block_tables=filled(0, sequences, width),
+            slots=filled(NO_SLOT, sequences),
+            decodes=sequences,
+            longest_query=1,
+        )
+        return cls(filled(0, sequences), filled(0, sequences), pages)
+
+    def first(self, count: int) -> Self:
+        """The first sequences of a decode step, in the same memory."""
+        pages = Pages(
+            query_starts=self.pages.query_starts[: count + 1],
+            context_lengths=self.pages.context_lengths[:count],
+            block_tables=self.pages.block_tables[:count],
+            slots=self.pages.slots[:count],
+            decodes=count,
+            longest_query=1,
+        )
+        return type(self)(self.token_ids[:count], self.positions[:count], pages)

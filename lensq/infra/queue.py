@@ -1,0 +1,159 @@
+"""The schedule: a Redis stream of tickets for each model. All of it can be rebuilt from the store.
+
+A ticket is a job's tenant and id. A hash says where each ticket is, so that adding one twice adds
+it once. Every call is safe to repeat, and raises `QueueError` if Redis does not answer.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import redis
+from redis.exceptions import RedisError as QueueError
+
+__all__ = ["Queue", "QueueError"]
+
+GROUP = "workers"
+PLACES = "lensq:places"
+ENDED = "lensq:ended"
+TIMEOUT = 5  # seconds; a blocking read must be shorter
+
+_PRELUDE = f"""
+local places, group = KEYS[1], '{GROUP}'
+local function locate(ticket)
+  local entry, stream = string.match(redis.call('HGET', places, ticket) or '', '^(%S+) (.*)$')
+  if entry and #redis.call('XRANGE', stream, entry, entry) > 0 then return stream, entry end
+end
+local function holder(stream, entry)
+  local pending = stream and redis.pcall('XPENDING', stream, group, entry, entry, 1)[1]
+  return pending and pending[2]
+end
+"""
+_ADD = """
+if not locate(ARGV[1]) then
+  local entry = redis.call('XADD', ARGV[2], '*', 'ticket', ARGV[1])
+  redis.call('HSET', places, ARGV[1], entry .. ' ' .. ARGV[2])
+end
+"""
+_UNKNOWN = """
+local unknown = {}
+for _, ticket in ipairs(ARGV) do
+  if not locate(ticket) then table.insert(unknown, ticket) end
+end
+return unknown
+"""
+_IS_CLAIMED = "return holder(locate(ARGV[1])) and 1 or 0"
+# XCLAIM would take a ticket from whoever holds it, so the holder is checked first.
+_SET_IDLE = """
+local lost = {}
+for n = 3, #ARGV do
+  local stream, entry = locate(ARGV[n])
+  if holder(stream, entry) == ARGV[1] then
+    redis.call('XCLAIM', stream, group, ARGV[1], 0, entry, 'IDLE', ARGV[2], 'JUSTID')
+  else
+    table.insert(lost, ARGV[n])
+  end
+end
+return lost
+"""
+_REMOVE = """
+local stream, entry = locate(ARGV[1])
+if stream then
+  redis.call('XACK', stream, group, entry)
+  redis.call('XDEL', stream, entry)
+end
+redis.call('HDEL', places, ARGV[1])
+redis.call('PUBLISH', ARGV[2], ARGV[1])
+"""
+_FORGET_WORKERS = """
+for _, found in ipairs(redis.call('XINFO', 'CONSUMERS', ARGV[1], group)) do
+  local about = {}
+  for n = 1, #found, 2 do about[found[n]] = found[n + 1] end
+  if about.pending == 0 and about.idle > tonumber(ARGV[2]) then
+    redis.call('XGROUP', 'DELCONSUMER', ARGV[1], group, about.name)
+  end
+end
+"""
+
+
+class Queue:
+    def __init__(self, url: str, claim_seconds: float) -> None:
+        self._claim_ms = int(claim_seconds * 1000)
+        self._redis: Any = redis.Redis.from_url(
+            url,
+            decode_responses=True,
+            protocol=2,
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
+        )
+
+    def add(self, model: str, ticket: str) -> None:
+        self._run(_ADD, ticket, _stream(model))
+
+    def unknown(self, tickets: list[str]) -> list[str]:
+        return list(self._run(_UNKNOWN, *tickets))
+
+    def is_claimed(self, ticket: str) -> bool:
+        return bool(self._run(_IS_CLAIMED, ticket))
+
+    def claim(self, model: str, worker: str, count: int, wait: float) -> list[str]:
+        """Up to `count` tickets: first those whose claim has lapsed, or else new ones."""
+        stream = _stream(model)
+        try:
+            entries = self._take_over(stream, worker, count)
+            if not entries:
+                block = max(1, int(wait * 1000))
+                found = self._redis.xreadgroup(GROUP, worker, {stream: ">"}, count, block)
+                entries = found[0][1] if found else []
+        except redis.ResponseError as error:
+            if not str(error).startswith(("NOGROUP", "UNBLOCKED")):  # new, or flushed
+                raise
+            self._make_group(stream)
+            return self.claim(model, worker, count, wait)
+        return [fields["ticket"] for _, fields in entries if fields]
+
+    def renew(self, worker: str, tickets: list[str]) -> list[str]:
+        """Returns the tickets that are no longer this worker's: removed, or taken over."""
+        return list(self._run(_SET_IDLE, worker, 0, *tickets))
+
+    def hand_back(self, worker: str, tickets: list[str]) -> None:
+        """Let other workers take these over at once."""
+        self._run(_SET_IDLE, worker, self._claim_ms, *tickets)
+
+    def remove(self, ticket: str) -> None:
+        """Drop an ended job's ticket, whoever holds it, and wake those who wait for the job."""
+        self._run(_REMOVE, ticket, ENDED)
+
+    def ended(self, patience: float) -> Iterator[str | None]:
+        """Tickets as they are removed, and None whenever `patience` seconds pass without one."""
+        with self._redis.pubsub(ignore_subscribe_messages=True) as channel:
+            channel.subscribe(ENDED)
+            while True:
+                message = channel.get_message(timeout=patience)
+                yield message and message["data"]
+
+    def forget_workers(self, model: str) -> None:
+        """Redis remembers every worker it has met. Drop those that are quiet and hold nothing."""
+        self._make_group(_stream(model))
+        self._run(_FORGET_WORKERS, _stream(model), self._claim_ms)
+
+    def check(self) -> None:
+        self._redis.ping()
+
+    def _take_over(self, stream: str, worker: str, count: int) -> list[Any]:
+        lapsed = self._redis.xpending_range(stream, GROUP, "-", "+", count, idle=self._claim_ms)
+        ids = [entry["message_id"] for entry in lapsed]
+        return self._redis.xclaim(stream, GROUP, worker, self._claim_ms, ids) if ids else []
+
+    def _make_group(self, stream: str) -> None:
+        try:
+            self._redis.xgroup_create(stream, GROUP, id="0", mkstream=True)
+        except redis.ResponseError as error:
+            if not str(error).startswith("BUSYGROUP"):
+                raise
+
+    def _run(self, script: str, *arguments: str | int) -> Any:
+        return self._redis.register_script(_PRELUDE + script)(keys=[PLACES], args=arguments)
+
+
+def _stream(model: str) -> str:
+    return f"lensq:jobs:{model}"

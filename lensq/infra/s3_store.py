@@ -1,0 +1,54 @@
+"""The store as a prefix of an S3 bucket."""
+
+import time
+from collections.abc import Iterator
+
+from lensq.infra.s3 import S3Path, S3RefusalError, s3
+from lensq.infra.store import Entry, StoreError
+
+CONFLICT_TRIES = 5
+
+
+class S3Store:
+    def __init__(self, url: str) -> None:
+        self._root = S3Path.parse(url) / ""
+
+    def create(self, key: str, data: bytes) -> bool:
+        path = self._root / key
+        for attempt in range(CONFLICT_TRIES):
+            try:
+                with s3() as client:
+                    client.put_object(Bucket=path.bucket, Key=path.key, Body=data, IfNoneMatch="*")
+            except S3RefusalError as refusal:
+                if refusal.code == "PreconditionFailed":
+                    return False
+                if refusal.code != "ConditionalRequestConflict":
+                    raise
+                time.sleep(0.02 * 2**attempt)  # another write is under way, and may yet fail
+            else:
+                return True
+        raise StoreError(f"other writes to {path} kept getting in the way")
+
+    def put(self, key: str, data: bytes) -> None:
+        with s3() as client:
+            client.put_object(Bucket=self._root.bucket, Key=(self._root / key).key, Body=data)
+
+    def get(self, key: str, first: int | None = None) -> bytes | None:
+        try:
+            return (self._root / key).read(first)
+        except S3RefusalError as refusal:
+            if refusal.code == "NoSuchKey":
+                return None
+            raise
+
+    def delete(self, key: str) -> None:
+        with s3() as client:
+            client.delete_object(Bucket=self._root.bucket, Key=(self._root / key).key)
+
+    def list(self, folder: str, after: str = "") -> Iterator[Entry]:
+        for entry in (self._root / folder / "").list(after and (self._root / after).key):
+            yield Entry(entry.key.removeprefix(self._root.key), entry.modified)
+
+    def check(self) -> None:
+        with s3() as client:
+            client.list_objects_v2(Bucket=self._root.bucket, Prefix=self._root.key, MaxKeys=1)

@@ -1,0 +1,75 @@
+"""The `LENSQ_*` environment variables."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    StringConstraints,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+LOCAL_TENANT = (
+    "_local"  # the one tenant of a service without keys; no named tenant can be called so
+)
+HOUR = 3600
+
+TenantName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+S3Prefix = Annotated[str, StringConstraints(pattern=r"^s3://[^/]+")]
+
+
+def default_data_dir() -> Path:
+    return Path.home() / ".local" / "share" / "lensq"
+
+
+class Tenant(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    api_keys: list[Annotated[SecretStr, Field(min_length=1)]]
+    webhook_secret: SecretStr | None = None
+    s3_prefixes: list[S3Prefix] = []
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="LENSQ_", env_ignore_empty=True, hide_input_in_errors=True
+    )
+
+    store: str | None = None
+    redis_url: str | None = None
+    models: list[str] = Field(default=[DEFAULT_MODEL], min_length=1)
+    tenants: dict[TenantName, Tenant] | None = None
+    deadline_seconds: PositiveFloat = 24 * HOUR
+    retention_seconds: PositiveFloat = 7 * 24 * HOUR
+    claim_seconds: PositiveFloat = 20
+    recovery_seconds: PositiveFloat = 10
+    grace_seconds: NonNegativeFloat = 20
+    kv_cache_bytes: ByteSize | None = None
+    step_tokens: PositiveInt | None = None
+
+    @field_validator("tenants")
+    @classmethod
+    def _each_key_has_one_tenant(cls, tenants: dict[str, Tenant] | None) -> object:
+        owners: dict[SecretStr, str] = {}
+        for name, tenant in (tenants or {}).items():
+            for key in tenant.api_keys:
+                if owners.setdefault(key, name) != name:
+                    raise ValueError(f"tenants {owners[key]} and {name} share an API key")
+        return tenants
+
+    def served(self, model: str | None) -> str | None:
+        """The entry of `models` that a caller means, with or without its revision."""
+        if model is None:
+            return self.models[0]
+        if model in self.models:
+            return model
+        return next((entry for entry in self.models if entry.rpartition("@")[0] == model), None)

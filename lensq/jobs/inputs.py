@@ -1,0 +1,83 @@
+"""The files that names on a command line stand for."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lensq.infra.s3 import S3Path
+from lensq.jobs.errors import JobError
+from lensq.jobs.image_sources import MAX_IMAGE_BYTES, is_s3, read_s3, within_limit
+
+CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    name: str  # a path or an s3:// URL
+
+    def read(self) -> bytes:
+        if is_s3(self.name):
+            return within_limit(read_s3(S3Path.parse(self.name), MAX_IMAGE_BYTES + 1))
+        try:
+            with Path(self.name).open("rb") as file:
+                return within_limit(file.read(MAX_IMAGE_BYTES + 1))
+        except OSError as error:
+            message = f"the file cannot be read: {error.strerror}"
+            raise JobError("image_unavailable", message) from error
+
+
+class Finder:
+    """Expands folders and S3 prefixes, in order of name. What it passes over is in `skipped`."""
+
+    def __init__(self, own_paths: list[Path]) -> None:
+        """`own_paths` are written by the run itself, and so are never inputs."""
+        self.skipped: list[str] = []
+        self._own = {path.resolve() for path in own_paths}
+        self._own_names = {path.name for path in self._own}
+        self._entered: set[Path] = set()
+
+    def find(self, names: list[str]) -> list[Input]:
+        found = (self._in_s3(name) if is_s3(name) else self._on_disk(Path(name)) for name in names)
+        return [Input(name) for name in dict.fromkeys(name for group in found for name in group)]
+
+    def _on_disk(self, path: Path) -> Iterator[str]:
+        try:
+            with os.scandir(path) as found:
+                entries = sorted(found, key=lambda entry: entry.name)
+        except OSError:  # a file; or else reading it will say what is wrong
+            yield str(path)
+            return
+        if path.resolve() in self._entered:  # links can lead in a circle
+            return
+        self._entered.add(path.resolve())
+        for entry in entries:
+            child = path / entry.name
+            if entry.name in self._own_names and child.resolve() in self._own:
+                continue
+            special = (
+                not (entry.is_file() or entry.is_dir()) and child.exists()
+            )  # a pipe would hang
+            if special or _is_clutter(entry.name):
+                self.skipped.append(str(child))
+            elif entry.is_dir():
+                yield from self._on_disk(child)
+            else:
+                yield str(child)
+
+    def _in_s3(self, url: str) -> Iterator[str]:
+        """A folder's objects if there are any; or else the one object of that name."""
+        folder, empty = S3Path.parse(url) / "", True
+        for entry in folder.list():
+            empty = False
+            name = str(S3Path(folder.bucket, entry.key))
+            if any(map(_is_clutter, entry.key.removeprefix(folder.key).split("/"))):
+                self.skipped.append(name)
+            elif not name.endswith("/"):
+                yield name
+        if empty and S3Path.parse(url).key.rpartition("/")[2]:
+            yield url
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in CLUTTER

@@ -1,0 +1,215 @@
+"""A job's life. The order of writes is: open, enqueue; then result, ticket, close.
+
+A process may die between any two. Whatever is still open is then found by recovery, and the
+create-only result makes every repeat harmless.
+"""
+
+import hashlib
+import heapq
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Self
+
+from lensq.infra.folder_store import FolderStore
+from lensq.infra.queue import Queue, QueueError
+from lensq.infra.s3_store import S3Store
+from lensq.infra.settings import Settings
+from lensq.infra.store import Store
+from lensq.jobs import records
+from lensq.jobs.completion import ChatCompletion
+from lensq.jobs.errors import JobError, Problem
+from lensq.jobs.image_sources import ImageSources, is_s3
+from lensq.jobs.records import OPEN, RESULTS, Ending, Header, Job, Status, ticket_of
+from lensq.jobs.request import ChatRequest
+
+log = logging.getLogger(__name__)
+
+JOB_ID = re.compile(r"job_[0-9a-f]{32}")
+EXPIRED = Problem(code="job_expired", message="no worker finished the job before its deadline")
+
+
+class Jobs:
+    """Methods raise `JobError` for the caller's mistakes and `StoreError` for the store's."""
+
+    def __init__(self, settings: Settings, store: Store, queue: Queue) -> None:
+        self.settings, self.store, self.queue = settings, store, queue
+
+    @classmethod
+    def connect(cls, settings: Settings) -> Self:
+        assert settings.store
+        assert settings.redis_url
+        store = (
+            S3Store(settings.store) if is_s3(settings.store) else FolderStore(Path(settings.store))
+        )
+        return cls(settings, store, Queue(settings.redis_url, settings.claim_seconds))
+
+    def served(self, model: str | None) -> str:
+        if found := self.settings.served(model):
+            return found
+        served = ", ".join(self.settings.models)
+        raise JobError("model_not_found", f"that model is not served; try {served}", "model")
+
+    def submit(self, tenant: str, request: ChatRequest, idempotency_key: str | None = None) -> Job:
+        model = self.served(request.model)
+        ImageSources(self.settings, tenant).check(request)
+        metadata = dict(sorted(request.metadata.items()))
+        canonical = request.model_copy(update={"metadata": metadata})
+        body = canonical.model_dump_json(exclude_defaults=True).encode()
+        seed = f"{tenant}/{idempotency_key or secrets.token_hex(16)}"
+        now = time.time()
+        header = Header(
+            id=f"job_{hashlib.sha256(seed.encode()).hexdigest()[:32]}",
+            tenant=tenant,
+            model=model,
+            created_at=int(now),
+            deadline=now + self.settings.deadline_seconds,
+            digest=hashlib.sha256(body).hexdigest(),
+            metadata=metadata,
+        )
+        if not (idempotency_key and self._ending(header.ticket)):
+            self.store.create(f"{OPEN}/{header.ticket}", records.write_open(header, body))
+        if idempotency_key:
+            return self._resolve_retry(header)
+        self._enqueue(header)
+        return _view(header, "queued")
+
+    def get(self, tenant: str, job_id: str) -> Job:
+        return self._view_of(self._find(tenant, job_id))
+
+    def list(self, tenant: str, after: str = "") -> Iterator[Job]:
+        """A tenant's jobs in order of id. Open ones are listed first, so none slips between."""
+        folders = (f"{OPEN}/{tenant}", f"{RESULTS}/{tenant}")
+        listings = (self.store.list(folder, f"{folder}/{after}") for folder in folders)
+        ids = heapq.merge(*((entry.key.rpartition("/")[2] for entry in x) for x in listings))
+        for job_id, _ in groupby(ids):
+            found = self._state(ticket_of(tenant, job_id))
+            if found and not _is_deleted(found):
+                yield self._view_of(found)
+
+    def cancel(self, tenant: str, job_id: str) -> Job:
+        """A job that has ended stays as it is."""
+        if isinstance(found := self._find(tenant, job_id), Header):
+            self._end(Ending(header=found, status="cancelled"))
+        return self.get(tenant, job_id)
+
+    def delete(self, tenant: str, job_id: str) -> None:
+        """Remove the request and the result. A tombstone keeps a late worker from writing one."""
+        header = _header_of(self._find(tenant, job_id)).model_copy(update={"metadata": {}})
+        tombstone = Ending(header=header, status="deleted")
+        self.store.put(f"{RESULTS}/{header.ticket}", tombstone.model_dump_json().encode())
+        self._close(header.ticket)
+
+    def start(self, ticket: str) -> tuple[Header, ChatRequest] | None:
+        """What a worker needs for a claimed ticket. None if the job has ended."""
+        record = None if self._ending(ticket) else self.store.get(f"{OPEN}/{ticket}")
+        if record is None:
+            self._close(ticket)
+            return None
+        header = records.read_header(record)
+        return None if self._expire(header) else (header, records.read_request(record))
+
+    def commit(self, header: Header, outcome: ChatCompletion | Problem) -> None:
+        if self._expire(header):
+            return
+        if isinstance(outcome, Problem):
+            self._end(Ending(header=header, status="failed", error=outcome))
+        else:
+            self._end(Ending(header=header, status="completed", result=outcome))
+
+    def resume(self, ticket: str) -> None:
+        """Carry an open job on from wherever its life was cut off."""
+        found = self._state(ticket)
+        if isinstance(found, Header):
+            self.queue.add(found.model, ticket)
+        else:
+            self._close(ticket)
+
+    def _resolve_retry(self, header: Header) -> Job:
+        """The job that holds this idempotency key, whoever wrote it."""
+        found = self._state(header.ticket) or header
+        if _is_deleted(found):
+            raise JobError("idempotency_conflict", "the job with this Idempotency-Key was deleted")
+        if _header_of(found).digest != header.digest:
+            raise JobError("idempotency_conflict", "this Idempotency-Key has another request")
+        if isinstance(found, Header):
+            self._enqueue(found)
+        return self._view_of(found)
+
+    def _find(self, tenant: str, job_id: str) -> Header | Ending:
+        found = self._state(ticket_of(tenant, job_id)) if JOB_ID.fullmatch(job_id) else None
+        if found is None or _is_deleted(found):
+            raise JobError("job_not_found", "there is no such job")
+        return found
+
+    def _state(self, ticket: str) -> Header | Ending | None:
+        """The open record is read first: it goes only after the result is there."""
+        record = self.store.get(f"{OPEN}/{ticket}", first=records.HEADER_BYTES)
+        if (ending := self._ending(ticket)) or record is None:
+            return ending
+        header = records.read_header(record)
+        return self._ending(ticket) if self._expire(header) else header
+
+    def _ending(self, ticket: str) -> Ending | None:
+        record = self.store.get(f"{RESULTS}/{ticket}")
+        return None if record is None else Ending.model_validate_json(record)
+
+    def _expire(self, header: Header) -> bool:
+        if late := time.time() > header.deadline:
+            self._end(Ending(header=header, status="expired", error=EXPIRED))
+        return late
+
+    def _end(self, ending: Ending) -> None:
+        """The first writer wins."""
+        self.store.create(f"{RESULTS}/{ending.header.ticket}", ending.model_dump_json().encode())
+        self._close(ending.header.ticket)
+
+    def _enqueue(self, header: Header) -> None:
+        with _redis_may_fail():
+            self.queue.add(header.model, header.ticket)
+
+    def _close(self, ticket: str) -> None:
+        with _redis_may_fail():
+            self.queue.remove(ticket)
+        self.store.delete(f"{OPEN}/{ticket}")
+
+    def _view_of(self, found: Header | Ending) -> Job:
+        if isinstance(found, Ending):
+            assert found.status != "deleted"
+            return _view(found.header, found.status, found.result, found.error)
+        with _redis_may_fail():
+            if self.queue.is_claimed(found.ticket):
+                return _view(found, "running")
+        return _view(found, "queued")
+
+
+def _header_of(found: Header | Ending) -> Header:
+    return found if isinstance(found, Header) else found.header
+
+
+def _is_deleted(found: Header | Ending) -> bool:
+    return isinstance(found, Ending) and found.status == "deleted"
+
+
+def _view(
+    header: Header,
+    status: Status,
+    result: ChatCompletion | None = None,
+    error: Problem | None = None,
+) -> Job:
+    known = header.model_dump(include={"id", "created_at", "model", "metadata"})
+    return Job(**known, status=status, result=result, error=error)
+
+
+@contextmanager
+def _redis_may_fail() -> Iterator[None]:
+    """The store already has the truth, and recovery or a worker will bring Redis in line."""
+    try:
+        yield
+    except QueueError as error:
+        log.warning("Redis did not answer: %s", error)

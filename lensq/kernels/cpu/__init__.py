@@ -1,0 +1,1 @@
+"""The tuned CPU kernels: oneDNN products, and Numba for everything between them."""

@@ -1,0 +1,97 @@
+"""Both ends of the line between the worker and one of its child processes.
+
+The child's standard output is a socket, which carries pickles both ways, each after its length.
+"""
+
+import asyncio
+import os
+import pickle
+import socket
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from lensq.infra.processes import Tethered, python_module
+
+_LENGTH = struct.Struct("Q")
+
+
+class WorkerError(Exception):
+    """The worker cannot go on. The message is meant for the operator."""
+
+
+class ChildLostError(Exception):
+    """The child died, or was silent for too long."""
+
+
+class Child:
+    """The worker's end."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():  # else the next `receive` reports it
+            self._writer.writelines(_frame(message))
+
+    async def receive(self, patience: float | None) -> Any:
+        try:
+            async with asyncio.timeout(patience):
+                (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+                return pickle.loads(await self._reader.readexactly(length))
+        except TimeoutError as error:
+            raise ChildLostError(f"did not answer in {patience:g} seconds") from error
+        except (EOFError, OSError) as error:
+            raise ChildLostError("crashed or ran out of memory") from error
+
+
+@asynccontextmanager
+async def start_child(module: str, setup: object) -> AsyncIterator[tuple[Child, Any]]:
+    """Run `module` and send it `setup`. Yields it with its first message, and then kills it."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = Tethered(python_module(module), stdout=theirs.fileno())
+    try:
+        reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
+        try:
+            child = Child(reader, writer)
+            child.send(setup)
+            try:
+                greeting = await child.receive(patience=None)  # it may be downloading a model
+            except ChildLostError as error:
+                raise WorkerError(f"{module} {error} while it started") from error
+            if isinstance(greeting, WorkerError):
+                raise greeting
+            yield child, greeting
+        finally:
+            writer.transport.abort()
+    finally:
+        process.stop()
+
+
+class Parent:
+    """The child's end. One thread may receive while another sends."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=os.dup(1))
+        os.dup2(2, 1)  # whatever a library prints must not land on the line
+        self._incoming = self._socket.makefile("rb")
+
+    def send(self, message: object) -> None:
+        try:
+            self._socket.sendall(b"".join(_frame(message)))
+        except OSError:
+            os._exit(0)  # the worker is gone
+
+    def receive(self) -> Any:
+        try:
+            (length,) = _LENGTH.unpack(self._incoming.read(_LENGTH.size))
+            return pickle.loads(self._incoming.read(length))
+        except (OSError, struct.error, pickle.UnpicklingError, EOFError):
+            os._exit(0)  # the worker is gone
+
+
+def _frame(message: object) -> tuple[bytes, bytes]:
+    data = pickle.dumps(message, protocol=5)
+    return _LENGTH.pack(len(data)), data

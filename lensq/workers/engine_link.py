@@ -1,0 +1,89 @@
+"""The worker's side of the engine child.
+
+When the child dies, the requests it was on run again one at a time. One that kills it twice alone
+fails.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from lensq.engine.request import Answer, Failure, Request
+from lensq.workers.child import Child, ChildLostError, start_child
+from lensq.workers.model_choice import Loaded, ModelChoice
+from lensq.workers.preparers import STRIKES
+
+log = logging.getLogger(__name__)
+
+STEP_SECONDS = 600
+
+
+@dataclass
+class _Order:
+    request: Request
+    outcome: asyncio.Future[Answer | Failure]
+    suspect: bool = False
+    strikes: int = 0
+
+
+class EngineLink:
+    def __init__(self, choice: ModelChoice) -> None:
+        self.loaded: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
+        self._choice = choice
+        self._child: Child | None = None
+        self._unsent: dict[str, _Order] = {}  # suspects first
+        self._sent: dict[str, _Order] = {}
+
+    async def answer(self, request: Request) -> Answer | Failure:
+        """Cancelling the caller cancels the request."""
+        order = _Order(request, asyncio.get_running_loop().create_future())
+        self._unsent[request.id] = order
+        self._send()
+        try:
+            return await order.outcome
+        finally:
+            self._unsent.pop(request.id, None)
+            if self._sent.pop(request.id, None) and self._child:
+                self._child.send(request.id)
+            self._send()
+
+    async def keep_running(self) -> None:
+        """Never returns. Raises `WorkerError` if the engine cannot start."""
+        while True:
+            async with start_child("lensq.workers.engine_main", self._choice) as (child, loaded):
+                if not self.loaded.done():
+                    self.loaded.set_result(loaded)
+                self._child = child
+                try:
+                    self._send()
+                    while True:
+                        for outcome in await child.receive(STEP_SECONDS):
+                            self._settle(outcome)
+                except ChildLostError as error:
+                    log.warning("the engine %s with %d jobs; restarting", error, len(self._sent))
+                    self._suspect_all(error)
+                finally:
+                    self._child = None
+
+    def _send(self) -> None:
+        while self._child and self._unsent:
+            order = next(iter(self._unsent.values()))
+            if self._sent and (order.suspect or next(iter(self._sent.values())).suspect):
+                return
+            self._sent[order.request.id] = self._unsent.pop(order.request.id)
+            self._child.send(order.request)
+
+    def _settle(self, outcome: Answer | Failure) -> None:
+        order = self._sent.pop(outcome.id, None)
+        if order and not order.outcome.cancelled():
+            order.outcome.set_result(outcome)
+
+    def _suspect_all(self, error: ChildLostError) -> None:
+        alone = len(self._sent) == 1
+        for request_id, order in list(self._sent.items()):
+            order.suspect = True
+            order.strikes += alone
+            if order.strikes == STRIKES:
+                message = f"the engine {error} on this job, twice, with no other job running"
+                self._settle(Failure(request_id, "engine_error", message))
+        self._unsent, self._sent = self._sent | self._unsent, {}

@@ -1,0 +1,37 @@
+"""What the worker tells its children to load, and what the engine tells it back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lensq.engine.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    model: str  # a folder, `name` or `name@revision`
+    device: str = "auto"
+    dtype: str = "auto"
+    kv_cache_bytes: int | None = None
+    step_tokens: int | None = None
+
+    @property
+    def options(self) -> EngineOptions:
+        return EngineOptions(
+            device=self.device,
+            dtype=self.dtype,
+            kv_cache_bytes=self.kv_cache_bytes,
+            step_tokens=self.step_tokens,
+        )
+
+    @property
+    def source(self) -> tuple[str, str | None]:
+        name, at, revision = self.model.rpartition("@")
+        return (name, revision) if at and not Path(self.model).is_dir() else (self.model, None)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    device: str
+    dtype: str
+    fingerprint: str  # changes when the checkpoint does
+    step_sequences: int

@@ -1,0 +1,112 @@
+"""Pull micro-batches of tickets from the queue, and hold their claims until the results are in."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from contextlib import suppress
+from functools import partial
+
+from lensq.infra.queue import QueueError
+from lensq.infra.store import StoreError
+from lensq.jobs.completion import ChatCompletion
+from lensq.jobs.errors import Problem
+from lensq.jobs.image_sources import ImageSources
+from lensq.jobs.life import Jobs
+from lensq.workers.model_choice import ModelChoice
+from lensq.workers.pipeline import Pipeline, Row, open_pipeline
+
+log = logging.getLogger(__name__)
+
+BEAT_SECONDS = 1.0  # also how soon a cancelled job leaves the engine
+
+
+class ClaimedJob:
+    def __init__(self, jobs: Jobs, ticket: str) -> None:
+        self._jobs, self._ticket = jobs, ticket
+
+    def fetch(self) -> Row | None:
+        if (started := self._jobs.start(self._ticket)) is None:
+            return None
+        self._header, request = started
+        images = ImageSources(self._jobs.settings, self._header.tenant).fetch(request)
+        for image in request.images().values():
+            image.url = ""  # a data URL would be a second copy of the image
+        return Row(self._header.id, self._header.tenant, request, images)
+
+    def commit(self, outcome: ChatCompletion | Problem) -> None:
+        self._jobs.commit(self._header, outcome)
+
+
+class Worker:
+    def __init__(self, jobs: Jobs, model: str, pipeline: Pipeline) -> None:
+        self._jobs, self._model, self._pipeline = jobs, model, pipeline
+        self._name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._beat = min(BEAT_SECONDS, jobs.settings.claim_seconds / 4)
+        self._claims: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """On `stop`: claim no more, finish what fits the grace time, and hand back the rest."""
+        async with asyncio.TaskGroup() as group:
+            renewing = group.create_task(self._renew())
+            pulling = group.create_task(self._pull())
+            await stop.wait()
+            pulling.cancel()
+            if self._claims:
+                await asyncio.wait(self._claims.values(), timeout=self._jobs.settings.grace_seconds)
+            renewing.cancel()
+        with suppress(QueueError):  # then the claims lapse by themselves
+            await asyncio.to_thread(self._jobs.queue.hand_back, self._name, list(self._claims))
+
+    async def _pull(self) -> None:
+        claim = partial(self._jobs.queue.claim, self._model, self._name)
+        while True:
+            try:
+                tickets = await asyncio.to_thread(claim, await self._pipeline.room(), self._beat)
+            except QueueError as error:
+                log.warning("Redis did not answer: %s", error)
+                await asyncio.sleep(BEAT_SECONDS)
+                continue
+            for ticket in tickets:
+                if ticket not in self._claims:  # Redis may have lost it and been given it again
+                    self._claims[ticket] = self._pipeline.start(ClaimedJob(self._jobs, ticket))
+                    self._claims[ticket].add_done_callback(partial(self._release, ticket))
+
+    async def _renew(self) -> None:
+        """A ticket that is no longer ours was cancelled, or will be done by someone else."""
+        while True:
+            await asyncio.sleep(self._beat)
+            if held := dict(self._claims):
+                with suppress(QueueError):
+                    for ticket in await asyncio.to_thread(
+                        self._jobs.queue.renew, self._name, [*held]
+                    ):
+                        held[ticket].cancel()
+
+    def _release(self, ticket: str, task: asyncio.Task[None]) -> None:
+        """An unfinished job's claim now lapses, and a worker takes it up again."""
+        del self._claims[ticket]
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, StoreError):
+            log.warning("%s will be tried again: %s", ticket, error)
+        elif error:  # its text could quote the job
+            log.error("%s will be tried again after %s", ticket, type(error).__name__)
+
+
+async def serve(jobs: Jobs, choice: ModelChoice, stop: asyncio.Event) -> None:
+    """Load the model and work until `stop` is set. Raises `WorkerError`."""
+
+    async def load_and_work() -> None:
+        async with open_pipeline(choice) as pipeline:
+            loading.cancel()
+            loaded = pipeline.loaded
+            log.info("the worker has %s on %s in %s", choice.model, loaded.device, loaded.dtype)
+            await Worker(jobs, choice.model, pipeline).run(stop)
+
+    async def stop_loading() -> None:
+        await stop.wait()
+        working.cancel()
+
+    working, loading = asyncio.create_task(load_and_work()), asyncio.create_task(stop_loading())
+    with suppress(asyncio.CancelledError):
+        await working

@@ -30,6 +30,11 @@ class Hardware:
         gpu = device.type == "cuda"
         if gpu:
             torch.cuda.set_device(device)
+            if torch.cuda.get_device_capability() < (8, 0):
+                raise ModelError(
+                    f"{torch.cuda.get_device_name()} is older than compute capability 8.0, "
+                    "which the GPU kernels need; choose the device cpu"
+                )
         kernels = ("triton" if gpu else "cpu") if options.kernels == "auto" else options.kernels
         return cls(
             device=device,
@@ -59,8 +64,7 @@ def _dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         raise ModelError(f"there is no dtype {name}; choose from auto, {', '.join(DTYPES)}")
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float16
+        return torch.bfloat16
     from lensq.kernels.cpu.vectors import HAS_BFLOAT16
 
     return torch.bfloat16 if HAS_BFLOAT16 else torch.float32

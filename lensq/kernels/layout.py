@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lensq.kernels.blocks import BLOCK_TOKENS as BLOCK_TOKENS
+from lensq.kernels.blocks import BLOCK_TOKENS
 
 NO_SLOT = -1
 

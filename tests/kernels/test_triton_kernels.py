@@ -14,7 +14,8 @@ from lensq.kernels.check import TOLERANCES, Shapes, check
 from lensq.kernels.gpu.backend import TritonKernels
 from lensq.kernels.gpu.decode_attention import MOST_SPLITS, count_splits
 from lensq.kernels.gpu.tiles import Chip
-from lensq.kernels.layout import BLOCK_TOKENS, Pages, Segments, cache_shape
+from lensq.kernels.blocks import BLOCK_TOKENS
+from lensq.kernels.layout import Pages, Segments, cache_shape
 from lensq.kernels.reference import Kernels
 from tests.kernels.triton_compile import Misaligned
 

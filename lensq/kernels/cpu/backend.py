@@ -23,8 +23,10 @@ class CpuKernels(Kernels):
     """Uses as many threads as torch does when it is made."""
 
     def __init__(self) -> None:
-        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        threads = torch.get_num_threads()
+        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
+        torch.set_num_threads(threads)  # Numba resets the shared pool's size when it starts
 
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.gpu import softmax
 from lensq.kernels.gpu.heads import load_heads, store_heads
 from lensq.kernels.gpu.paging import context_rows
 from lensq.kernels.gpu.tiles import Chip, ceil_div, decode_tile, power_of_two
-from lensq.kernels.layout import BLOCK_TOKENS, Pages
+from lensq.kernels.layout import Pages
 
 PROGRAMS_PER_PROCESSOR = 4
 MOST_SPLITS = 32

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from lensq.kernels.layout import BLOCK_TOKENS
+from lensq.kernels.blocks import BLOCK_TOKENS
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 

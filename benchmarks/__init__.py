@@ -1,0 +1,1 @@
+"""Speed and memory beside a peer, and the check for a GPU host."""

@@ -1,0 +1,61 @@
+"""An engine with its prompter, driven as the worker drives it."""
+
+import itertools
+from dataclasses import replace
+
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.engine import Engine
+from lensq.engine.hardware import Hardware
+from lensq.engine.options import EngineOptions
+from lensq.engine.prompter import Prompter
+from lensq.engine.request import Request, Sampling
+from tests.samples import TOKENS, Seen, for_engine
+
+GREEDY = Sampling(max_tokens=TOKENS, top_logprobs=5, ignore_eos=True)
+
+
+class Driver:
+    def __init__(self, model, blocks=None, hardware=None, **options):
+        checkpoint = Checkpoint(model)
+        if blocks:
+            text = checkpoint.config.text_config
+            floats = blocks * 16 * 2 * text.num_hidden_layers * text.num_key_value_heads * 64
+            options["kv_cache_bytes"] = 4 * floats
+        options = EngineOptions(**{"dtype": "float32", "device": "cpu", **options})
+        self.model = model
+        self.prompter = Prompter(checkpoint)
+        self.engine = Engine(
+            checkpoint, options, replace(Hardware.choose(options), **hardware or {})
+        )
+        self.scheduler = self.engine.scheduler
+        self._ids = map(str, itertools.count())
+
+    def add(self, conversation, sampling=GREEDY, tenant=""):
+        prompt = self.prompter.build(for_engine(conversation))
+        request = Request(next(self._ids), prompt, sampling, tenant)
+        self.engine.add(request)
+        return request.id
+
+    def finish(self):
+        outcomes = {}
+        while self.engine.busy:
+            outcomes |= {outcome.id: outcome for outcome in self.engine.step()}
+        assert self.scheduler.pool.free == self.scheduler.pool.size
+        return outcomes
+
+    def answer(self, conversation, sampling=GREEDY, tenant=""):
+        request_id = self.add(conversation, sampling, tenant)
+        return self.finish()[request_id]
+
+    def together(self, conversations):
+        ids = [self.add(conversation) for conversation in conversations]
+        outcomes = self.finish()
+        return [seen(outcomes[request_id]) for request_id in ids]
+
+    def alone(self, conversation):
+        return self.together([conversation])[0]
+
+
+def seen(answer):
+    logprobs = [[other.logprob for other in token.top] for token in answer.logprobs]
+    return Seen(answer.prompt_token_ids, answer.token_ids, logprobs, answer.cached_tokens)

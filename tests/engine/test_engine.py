@@ -1,0 +1,189 @@
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+
+from lensq.engine import memory
+from lensq.engine.request import DEFAULT_MAX_TOKENS, Failure, Request, RequestError, Sampling
+from tests.engine.driver import GREEDY, Driver, seen
+from tests.samples import Picture, ask, assert_same, for_engine, reference
+
+PICTURES = [ask(Picture(50, 50, seed, "low"), "What is this?") for seed in range(8)]
+TILE_BYTES = 36 * 96 * 4  # one tile's rows in the tiny model
+
+
+def count_encoded(driver, fail_on=None):
+    """Watch the encoder, and make it raise whenever its pack holds the pixels `fail_on`."""
+    cache, encoded = driver.engine.runner.images, []
+    encoder = cache._encoder
+
+    def watched(views):
+        if any((view.numpy() == fail_on).all() for view in views):
+            raise RuntimeError("poisoned tile")
+        encoded.extend(range(len(views)))
+        return encoder(views)
+
+    cache._encoder = watched
+    return encoded
+
+
+def request_for(driver, conversation, name="odd"):
+    return Request(name, driver.prompter.build(for_engine(conversation)), GREEDY)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "cpu", "triton"])
+def test_a_whole_model_matches_on_each_set_of_kernels(tiny, kernels):
+    device = "auto" if kernels == "triton" else "cpu"
+    driver = Driver(
+        tiny, kernels=kernels, device=device, step_tokens=50, step_sequences=4, blocks=20
+    )
+    conversations = [PICTURES[0], ask("Only text"), ask("Two:", *PICTURES[1][0][1:])]
+    for answer, conversation in zip(driver.together(conversations), conversations, strict=True):
+        assert_same(answer, reference(tiny, conversation))
+
+
+def test_the_padded_buffers_that_graphs_replay_give_the_same_answers(tiny):
+    replays = []
+
+    def capture(run):
+        return lambda: replays.append(run())
+
+    driver = Driver(tiny, step_sequences=7, step_tokens=90, hardware={"capture": capture})
+    # Answers of different lengths, so that the batch shrinks and leaves stale rows behind.
+    lengths = [6, 2, 6, 3, 6, 4, 6, 6]
+    ids = [
+        driver.add(x, replace(GREEDY, max_tokens=n)) for x, n in zip(PICTURES, lengths, strict=True)
+    ]
+    outcomes = driver.finish()
+    for request_id, conversation, length in zip(ids, PICTURES, lengths, strict=True):
+        expected = reference(tiny, conversation)
+        cut = replace(
+            expected, token_ids=expected.token_ids[:length], logprobs=expected.logprobs[:length]
+        )
+        assert_same(seen(outcomes[request_id]), cut)
+    assert len(replays) >= 4
+    assert_same(driver.alone(PICTURES[0]), reference(tiny, PICTURES[0]))
+
+
+def test_padding_rows_write_nothing_to_the_cache(tiny):
+    driver = Driver(tiny, step_sequences=4, blocks=40, hardware={"capture": lambda run: run})
+    for conversation, length in zip(PICTURES, [9, 9, 9, 3], strict=False):
+        driver.add(conversation, replace(GREEDY, max_tokens=length))
+    while not driver.engine.step():
+        pass
+    cache = driver.engine.runner._cache
+    driver.engine.runner._graphs._buffers.token_ids.numpy()[3] += 1
+    before = cache.nan_to_num()
+    driver.engine.step()
+    changed = (cache.nan_to_num() != before).any(dim=(0, 1, 3, 5))
+    assert changed.sum() == 3
+
+
+def test_a_request_that_breaks_the_encoder_fails_alone(tiny):
+    driver = Driver(tiny)
+    odd = request_for(driver, PICTURES[3])
+    count_encoded(driver, fail_on=odd.prompt.spans[0].pixels)
+    running = driver.add(PICTURES[0])
+    driver.engine.step()
+    driver.engine.add(odd)
+    later = driver.add(PICTURES[1])
+    outcomes = driver.finish()
+    assert outcomes["odd"] == Failure(
+        "odd", "engine_error", "the engine failed on this job: RuntimeError: poisoned tile"
+    )
+    assert_same(seen(outcomes[running]), reference(tiny, PICTURES[0]))
+    assert_same(seen(outcomes[later]), reference(tiny, PICTURES[1]))
+
+
+def test_a_span_that_disagrees_with_its_encoder_rows_fails_alone(tiny):
+    driver = Driver(tiny)
+    odd = request_for(driver, PICTURES[3])
+    short = replace(odd.prompt.spans[0], length=35)
+    driver.engine.add(replace(odd, prompt=replace(odd.prompt, spans=(short,))))
+    good = driver.add(PICTURES[0])
+    outcomes = driver.finish()
+    assert "36 rows for 35 positions" in outcomes["odd"].message
+    assert_same(seen(outcomes[good]), reference(tiny, PICTURES[0]))
+
+
+def test_what_cannot_finish_on_an_empty_engine_is_refused_at_once(tiny):
+    driver = Driver(tiny, blocks=16)
+    with pytest.raises(RequestError, match=r"has 4\d\d tokens.*KV cache holds 256"):
+        driver.add(ask("#" * 400), Sampling())
+    with pytest.raises(
+        RequestError, match=r"max_tokens is 2048 but the model's context holds 2048"
+    ):
+        Driver(tiny).add(ask("Hi"), Sampling(max_tokens=2048))
+    answer = driver.answer(ask("#" * 200), Sampling(ignore_eos=True))
+    assert len(answer.prompt_token_ids) + len(answer.token_ids) == 256
+
+
+def test_max_tokens_has_a_finite_default(tiny):
+    answer = Driver(tiny).answer(ask("Hi"), Sampling(ignore_eos=True))
+    assert (len(answer.token_ids), answer.finish_reason) == (DEFAULT_MAX_TOKENS, "length")
+
+
+def test_a_cancelled_request_gives_nothing_and_disturbs_nobody(tiny):
+    driver = Driver(tiny, step_tokens=70)
+    decoding, kept, waiting = (driver.add(conversation) for conversation in PICTURES[:3])
+    driver.engine.step()
+    for request_id in (decoding, waiting, "unknown"):
+        driver.engine.cancel(request_id)
+    outcomes = driver.finish()
+    assert list(outcomes) == [kept]
+    assert_same(seen(outcomes[kept]), reference(tiny, PICTURES[1]))
+
+
+def test_an_image_is_encoded_once_for_each_tenant(tiny):
+    driver = Driver(tiny)
+    encoded = count_encoded(driver)
+    picture = PICTURES[0][0][1]
+    driver.together([ask(f"Question {n}", picture) for n in range(3)])
+    driver.alone(ask("A later question", picture))
+    assert len(encoded) == 1
+    assert driver.answer(ask("A later question", picture), tenant="other").cached_tokens == 0
+    assert len(encoded) == 2
+
+
+@pytest.mark.parametrize("limit", [0, 2 * TILE_BYTES])
+def test_a_small_encoder_cache_stays_in_bounds_and_stalls_nobody(tiny, limit):
+    driver = Driver(tiny, blocks=13, step_tokens=40, encoder_cache_bytes=limit)
+    pairs = [ask(PICTURES[n][0][1], PICTURES[n - 1][0][1], "?") for n in range(8)]
+    for answer, conversation in zip(driver.together(pairs), pairs, strict=True):
+        assert_same(answer, reference(tiny, conversation))
+    assert driver.engine.runner.images.size == limit
+
+
+def test_pixels_are_freed_without_a_garbage_collection(tiny, caplog):
+    caplog.set_level("CRITICAL")  # pytest would keep the failure's traceback
+    driver = Driver(tiny)
+    requests = [request_for(driver, PICTURES[n], name) for n, name in enumerate("abc")]
+    count_encoded(driver, fail_on=requests[2].prompt.spans[0].pixels.copy())
+    pixels = [weakref.ref(request.prompt.spans[0].pixels) for request in requests]
+    gc.disable()
+    try:
+        while requests:
+            driver.engine.add(requests.pop())
+        driver.engine.step()
+        driver.engine.cancel("b")
+        assert sorted(driver.finish()) == ["a", "c"]
+        assert [weak() is None for weak in pixels] == [True] * 3
+    finally:
+        gc.enable()
+
+
+def test_the_pool_is_sized_from_free_memory(tiny, monkeypatch):
+    block = 2 * 2 * 2 * 16 * 64 * 4
+    monkeypatch.setattr(memory, "_free_host_bytes", lambda: 110 * block / memory.CPU_SHARE)
+    assert Driver(tiny, encoder_cache_bytes=10 * block).scheduler.pool.size == 100
+
+
+def test_the_rehearsal_that_sizes_a_gpus_pool_runs_a_full_pack(tiny):
+    driver = Driver(
+        tiny, step_tokens=32, step_sequences=4, hardware={"pack_bytes": 5 * 96 * 96 * 3}
+    )
+    runner, encoded = driver.engine.runner, count_encoded(driver)
+    largest = driver.prompter._family.largest_view()
+    memory.rehearse(driver.engine.hardware, runner.images._encoder, runner._decoder, largest)
+    assert len(encoded) == 5

@@ -1,0 +1,87 @@
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lensq.kernels.check import OPERATIONS, TOLERANCES, KernelMismatchError, Shapes, check
+from lensq.kernels.cpu.backend import CpuKernels
+from lensq.kernels.reference import Kernels
+
+CPU = torch.device("cpu")
+TUNED = Shapes(width=96, inner=208, tower_width=144)
+both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+def assert_agrees(shapes, dtype, operations=OPERATIONS):
+    assert max(check(CpuKernels(), shapes, CPU, dtype, operations).values()) <= TOLERANCES[dtype]
+
+
+@both_dtypes
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (9, 3), (7, 1)])
+@pytest.mark.parametrize(("head_size", "tower_head_size"), [(64, 64), (96, 72), (128, 80)])
+def test_each_operation_agrees_with_the_reference(
+    dtype, heads, kv_heads, head_size, tower_head_size
+):
+    sizes = {"head_size": head_size, "tower_head_size": tower_head_size}
+    assert_agrees(replace(TUNED, heads=heads, kv_heads=kv_heads, **sizes), dtype)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtype"),
+    [(Shapes(head_size=40, tower_head_size=30), torch.bfloat16), (TUNED, torch.float16)],
+)
+def test_odd_widths_and_float16_are_right_too(shapes, dtype):
+    assert_agrees(shapes, dtype)
+
+
+@both_dtypes
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.tuples(st.just(1) | st.integers(2, 90), st.integers(0, 200)), min_size=1, max_size=5
+    ),
+    st.lists(st.integers(2, 200), min_size=1, max_size=4),
+)
+def test_attention_agrees_on_any_mix_of_lengths(dtype, stretches, segments):
+    sequences = tuple((count, count + cached) for count, cached in sorted(stretches))
+    shapes = replace(TUNED, sequences=sequences, segments=tuple(segments))
+    assert_agrees(shapes, dtype, ("rope_and_store", "paged_attention", "tower_attention"))
+
+
+def test_the_gated_activation_holds_far_from_zero():
+    gate = torch.tensor([-1e9, -200, -88, -20, 0, 20, 200, 1e9]).repeat(2)
+    gate_up = torch.cat([gate, torch.ones(16)])[None]
+    expected = Kernels().gated_silu(gate_up)
+    torch.testing.assert_close(CpuKernels().gated_silu(gate_up), expected, atol=1e-7, rtol=1e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86 chip")
+def test_a_chip_without_avx512_or_bfloat16_gets_right_answers():
+    script = (
+        "import torch; from lensq.kernels.cpu import vectors; from tests.kernels import test_cpu\n"
+        "test_cpu.assert_agrees(test_cpu.TUNED, torch.bfloat16)\n"
+        "print(vectors.HAS_BFLOAT16, vectors.WIDE)"
+    )
+    env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env).split() == [
+        b"False",
+        b"16",
+    ]
+
+
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name != "linear"])
+def test_the_check_notices_one_wrong_element(operation):
+    def spoiled(self, *arguments):
+        result = getattr(Kernels, operation)(self, *arguments)
+        result.view(-1)[-1] += 1
+        return result
+
+    wrong = type("Wrong", (Kernels,), {operation: spoiled})()
+    with pytest.raises(KernelMismatchError, match=operation):
+        check(wrong, Shapes(), CPU, torch.bfloat16)

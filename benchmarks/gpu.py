@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.limit import least_seconds, measure_chip
 from benchmarks.peer import Peer
@@ -42,6 +43,7 @@ JOBS = {"caption": 768, "tiled": 96}
 PEER_JOBS = 64
 STEPS = 8
 SMALL_CACHE = 2**30
+ROW = "{:10}" + "{:>14}" * 5
 STARTED = time.monotonic()
 
 
@@ -118,18 +120,14 @@ def time_workloads(model: str, device: str, jpegs: Iterator[bytes], jobs: int | 
     del peer  # the engine takes what memory is free
     engine, prompter = start_engine(model, device=device, dtype="bfloat16")
     family = family_of(Checkpoint(model))
-    print(
-        f"{'workload':10}{'lensq':>9}{'transformers':>14}{'ratio':>7}{'limit':>9}{'share':>7}  jobs/s"
-    )
+    print(ROW.format("jobs/s", "lensq", "transformers", "ratio", "limit", "share"))
     for name, workload in WORKLOADS.items():
         time_engine(engine, prompter, workload, warm_up)
         ours = time_engine(engine, prompter, workload, files[name])
         require_same_tokens([ours, theirs[name]])
         limit = 1 / least_seconds(family, prompter.build(workload.conversation(warm_up[0])), chip)
-        rate, peer_rate = ours.rate, theirs[name].rate
-        print(
-            f"{name:10}{rate:9.3g}{peer_rate:14.3g}{rate / peer_rate:7.2f}{limit:9.3g}{rate / limit:7.0%}"
-        )
+        figures = (ours.rate, theirs[name].rate, ours.rate / theirs[name].rate, limit)
+        print(ROW.format(name, *(f"{x:.3f}" for x in figures), f"{ours.rate / limit:.0%}"))
 
 
 def say(text: str) -> None:
@@ -146,6 +144,7 @@ def main() -> None:
         if not torch.cuda.is_available():
             raise SystemExit("there is no CUDA device here")
         say(f"{torch.cuda.get_device_name(options.device)}, torch {torch.__version__}")
+    disable_progress_bar()
     blotches = Image.frombytes("RGB", (32, 24), random.Random(0).randbytes(32 * 24 * 3))
     jpegs = distinct_jpegs([blotches.resize((640, 480))])
     check_kernels(options.device)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -102,7 +103,7 @@ def _tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def _config(size: Size, tokenizer: PreTrainedTokenizerFast) -> AutoConfig:
+def _config(size: Size, tokenizer: PreTrainedTokenizerFast) -> Any:
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     tower = dict(zip(names, size.tower, strict=True), image_size=size.tile, patch_size=size.patch)
     decoder = dict(

@@ -29,6 +29,8 @@ def local_service(*options: str, env: Mapping[str, str] | None = None) -> Iterat
         try:
             wait_until_ready(api, service)
             yield api
+        except httpx2.TransportError:
+            raise SystemExit("lensq stopped; its reason is above") from None
         finally:
             service.stop(patience=20)
 

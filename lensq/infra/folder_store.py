@@ -32,6 +32,7 @@ class FolderStore:
     def get(self, key: str, first: int | None = None) -> bytes | None:
         with _as_store_error(), suppress(FileNotFoundError), self._path(key).open("rb") as file:
             return file.read(first)
+        self.check()  # a folder that has gone must not pass for a missing key
         return None
 
     def delete(self, key: str) -> None:

@@ -56,6 +56,20 @@ class Settings(BaseSettings):
     kv_cache_bytes: ByteSize | None = None
     step_tokens: PositiveInt | None = None
 
+    @field_validator("store")
+    @classmethod
+    def _store_is_s3_or_a_folder(cls, store: str | None) -> str | None:
+        if store and "://" in store and not store.startswith("s3://"):
+            raise ValueError("it must be s3://bucket/prefix or a folder")
+        return store
+
+    @field_validator("redis_url")
+    @classmethod
+    def _redis_url_has_a_scheme(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("it must start with redis://, rediss:// or unix://")
+        return url
+
     @field_validator("tenants")
     @classmethod
     def _each_key_has_one_tenant(cls, tenants: dict[str, Tenant] | None) -> object:

@@ -1,15 +1,25 @@
 """The one place where bytes become what a person would see: upright, on white, 8-bit RGB."""
 
 import io
+import struct
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lensq.jobs.errors import JobError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 MAX_PIXELS = 210_000_000  # above a 200-megapixel phone camera
 MAX_SIDE = 65_535
+TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Image.MAX_IMAGE_PIXELS = None  # `_check` applies our own limits, with a message that states them
 
@@ -19,8 +29,9 @@ def open_image(data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         _check(image)
-        ImageOps.exif_transpose(image, in_place=True)
-        return _on_white(_eight_bit(image))
+        image.load()
+        turn, flat = _turn(image), _on_white(_eight_bit(image))
+        return flat if turn is None else flat.transpose(turn)
     except JobError:
         raise
     except UnidentifiedImageError as error:
@@ -44,12 +55,23 @@ def _check(image: Image.Image) -> None:
         raise JobError("unsupported_image", message)
 
 
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Not `ImageOps.exif_transpose`: that rewrites every tag, and fails on a camera's odd ones."""
+    try:
+        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # viewers show such a file as it is stored
+        return None
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow would clip 16-bit greys, which turns a scan white."""
     if not image.mode.startswith("I;16"):
         return image
-    samples = np.asarray(image)
-    grey = (samples >> 8).astype(np.uint8)
+    samples, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    [bits] = tags.get(ExifTags.Base.BitsPerSample, [16])
+    grey = (samples >> bits - 8).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # a TIFF in which zero is white
+        grey = ~grey
     if "transparency" in image.info:
         grey[samples == image.info["transparency"]] = 255
     return Image.fromarray(grey)

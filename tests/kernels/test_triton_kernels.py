@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
+from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.check import TOLERANCES, Shapes, check
 from lensq.kernels.gpu.backend import TritonKernels
 from lensq.kernels.gpu.decode_attention import MOST_SPLITS, count_splits
 from lensq.kernels.gpu.tiles import Chip
-from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.layout import Pages, Segments, cache_shape
 from lensq.kernels.reference import Kernels
 from tests.kernels.triton_compile import Misaligned

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: demo test lint install redis
+
+demo: install
+	$(BIN)/python -m examples.demo $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/installed redis
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lensq needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+redis:
+	@if command -v redis-server || command -v valkey-server; then :; \
+	elif command -v apt-get; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq redis-server; \
+	elif command -v dnf; then $(SUDO) dnf install -y valkey || $(SUDO) dnf install -y redis; \
+	elif command -v pacman; then $(SUDO) pacman -S --noconfirm valkey; \
+	elif command -v brew; then brew install redis; \
+	else echo "Install Redis or Valkey, then try again." >&2; exit 1; \
+	fi >/dev/null

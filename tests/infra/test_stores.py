@@ -1,0 +1,106 @@
+"""One contract for both stores."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from botocore.awsrequest import AWSResponse
+
+from lensq.infra import s3 as s3_module
+from lensq.infra.folder_store import FolderStore
+from lensq.infra.s3_store import S3Store
+from lensq.infra.store import StoreError
+
+
+@pytest.fixture(params=["folder", "s3 prefix", "s3 bucket"])
+def store(request, tmp_path):
+    if request.param == "folder":
+        return FolderStore(tmp_path / "store")
+    bucket = request.getfixturevalue("bucket")
+    return S3Store(
+        f"s3://{bucket}/some/prefix" if request.param == "s3 prefix" else f"s3://{bucket}"
+    )
+
+
+def keys(store, *arguments):
+    return [entry.key for entry in store.list(*arguments)]
+
+
+def test_the_first_create_wins(store):
+    assert (store.create("a/b", b"first"), store.create("a/b", b"second")) == (True, False)
+    assert store.get("a/b") == b"first"
+
+
+def test_put_replaces(store):
+    for data in (b"first", b"second"):
+        store.put("a/b", data)
+    assert store.get("a/b") == b"second"
+
+
+def test_a_deleted_key_is_missing_and_can_be_made_again(store):
+    store.put("a/b", b"x")
+    for _ in range(2):
+        store.delete("a/b")
+    assert (store.get("a/b"), store.get("a/b", first=1), keys(store, "a")) == (None, None, [])
+    assert store.create("a/b", b"y")
+
+
+@pytest.mark.parametrize("data", [b"", b"ab", bytes(range(256)) * 40], ids=len)
+def test_the_first_bytes_can_be_read_alone(store, data):
+    store.put("a/é b+c", data)
+    assert (store.get("a/é b+c"), store.get("a/é b+c", first=3)) == (data, data[:3])
+
+
+def test_a_listing_is_in_key_order_and_stays_in_its_folder(store):
+    inside = ["a/x-y/1", "a/x/1", "a/x/2", "a/xy"]
+    for key in ["ab/1", *reversed(inside), "b/1"]:
+        store.put(key, b"")
+    assert keys(store, "a") == inside
+    assert keys(store, "a", "a/x/1") == inside[2:]
+    assert keys(store, "nothing") == []
+    assert all(abs(entry.modified - time.time()) < 60 for entry in store.list("a"))
+
+
+def test_a_store_that_is_gone_says_so(tmp_path, s3):
+    folder = FolderStore(tmp_path / "store")
+    folder.check()
+    (tmp_path / "store").rmdir()
+    for store in (folder, S3Store("s3://no-such-bucket/x")):
+        for call in (store.check, lambda store=store: store.create("a/b", b"")):
+            with pytest.raises(StoreError):
+                call()
+        with pytest.raises(StoreError):
+            store.get("a/b")
+
+
+def test_one_of_many_racing_writers_wins_in_a_folder(tmp_path):
+    """moto checks and then writes with no lock, so it cannot show this for S3."""
+    store = FolderStore(tmp_path)
+    with ThreadPoolExecutor(8) as threads:
+        for key in (f"race/{n}/key" for n in range(20)):
+            wins = list(threads.map(store.create, [key] * 8, [bytes([n]) * 9999 for n in range(8)]))
+            assert wins.count(True) == 1
+            assert store.get(key) == bytes([wins.index(True)]) * 9999
+    assert keys(store, "drafts") == []
+
+
+def test_a_key_cannot_leave_the_folder(tmp_path):
+    with pytest.raises(ValueError, match="not a store key"):
+        FolderStore(tmp_path / "store").put("a/../../outside", b"")
+
+
+def test_a_create_that_meets_another_in_flight_is_tried_again(bucket):
+    conflicts = [
+        {
+            "Error": {"Code": "ConditionalRequestConflict"},
+            "ResponseMetadata": {"HTTPStatusCode": 409},
+        }
+    ]
+
+    def interfere(**_):
+        return (AWSResponse("", 409, {}, None), conflicts.pop()) if conflicts else None
+
+    with s3_module.s3() as client:
+        client.meta.events.register("before-call.s3.PutObject", interfere)
+    store = S3Store(f"s3://{bucket}")
+    assert (store.create("a/b", b"x"), store.get("a/b"), conflicts) == (True, b"x", [])

@@ -1,0 +1,171 @@
+"""`lensq up`, called through OpenAI's SDK."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from examples.local_service import local_service
+from tests.founding_faults import CRAMPED_BLOCKS, CRAMPED_STEP, FoundingFaults
+from tests.samples import (
+    TOKENS,
+    Picture,
+    Seen,
+    ask,
+    assert_same,
+    data_url,
+    encoded,
+    for_api,
+    reference,
+)
+
+GREEDY = {"max_tokens": TOKENS, "logprobs": True, "top_logprobs": 5}
+EXTRAS = {"ignore_eos": True, "return_token_ids": True}
+TENANTS = {
+    "acme": {"api_keys": ["acme-key"], "s3_prefixes": ["s3://sdk-photos/acme"]},
+    "other": {"api_keys": ["other-key"]},
+}
+SIMPLE = ask(Picture(120, 80), "What is this?")
+
+
+class Server:
+    def __init__(self, api, model):
+        self.api, self.model = api, model
+        api.headers["Authorization"] = "Bearer acme-key"
+        self.client = openai.OpenAI(
+            base_url=f"{api.base_url}/v1", api_key="acme-key", _strict_response_validation=True
+        )
+
+    def complete(self, conversation, **options):
+        options = {"model": self.model, "extra_body": EXTRAS, **GREEDY, **options}
+        return self.client.chat.completions.create(messages=for_api(conversation), **options)
+
+    def alone(self, conversation):
+        return seen(self.complete(conversation))
+
+    def together(self, conversations):
+        with ThreadPoolExecutor(len(conversations)) as threads:
+            return list(threads.map(self.alone, conversations))
+
+
+def seen(completion):
+    [choice], usage = completion.choices, completion.usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (
+        len(completion.prompt_token_ids),
+        TOKENS,
+    )
+    logprobs = [[x.logprob for x in token.top_logprobs] for token in choice.logprobs.content]
+    cached = usage.prompt_tokens_details.cached_tokens
+    return Seen(completion.prompt_token_ids, choice.token_ids, logprobs, cached)
+
+
+@contextmanager
+def serving(model, **env):
+    env["LENSQ_TENANTS"] = json.dumps(TENANTS)
+    with local_service("--model", model, "--dtype", "float32", env=env) as api:
+        yield Server(api, model)
+
+
+@pytest.fixture(scope="module")
+def small(tiny, s3):
+    with serving(tiny) as server:
+        yield server
+
+
+class TestThroughTheSdk(FoundingFaults):
+    @pytest.fixture(scope="class", params=["tiny", "real"])
+    @classmethod
+    def server(cls, request, real):
+        if request.param == "tiny":
+            yield request.getfixturevalue("small")
+        else:
+            with serving(real) as server:
+                yield server
+
+    @pytest.fixture
+    def cramped(self, tiny):
+        room = str(CRAMPED_BLOCKS * 2 * 2 * 2 * 16 * 64 * 4)
+        with serving(
+            tiny, LENSQ_KV_CACHE_BYTES=room, LENSQ_STEP_TOKENS=str(CRAMPED_STEP)
+        ) as server:
+            yield server
+            with pytest.raises(openai.BadRequestError, match="KV cache holds 224"):
+                server.alone(ask("#" * 300))
+
+
+def test_each_bad_job_fails_with_its_cause_while_its_neighbours_finish(small):
+    jpeg = data_url(encoded(Picture(200, 200).image(), "JPEG"))
+    bad = {
+        "image is damaged: image file is truncated": ask({"url": jpeg[:-100]}, "Hi"),
+        "content[1]: the file is not an image": ask(Picture(9, 9), {"url": data_url(b"text")}),
+        "but the model's context holds 2048": ask("#" * 2100),
+        "and the model's context is 2048": ask(*[Picture(9, 9)] * 7),
+    }
+    good = [ask(Picture(100, 60, seed), "Hi") for seed in range(4)]
+    mixed = [x for pair in zip(bad.values(), good, strict=True) for x in pair]
+    with ThreadPoolExecutor(len(mixed)) as threads:
+        outcomes = [threads.submit(small.alone, conversation) for conversation in mixed]
+    for cause, outcome in zip(bad, outcomes[::2], strict=True):
+        assert isinstance(outcome.exception(), openai.BadRequestError)
+        assert cause in outcome.exception().body["message"]
+    for conversation, outcome in zip(good, outcomes[1::2], strict=True):
+        assert_same(outcome.result(), reference(small.model, conversation))
+
+
+def test_a_job_gives_the_same_completion_and_a_failed_job_its_error(small):
+    def job(conversation):
+        body = {"messages": for_api(conversation), **GREEDY, **EXTRAS}
+        return small.api.post("/v1/jobs", json=body, headers={"Prefer": "wait=120"}).json()
+
+    done, failed = job(SIMPLE), job(ask({"url": data_url(b"")}))
+    completion = openai.types.chat.ChatCompletion.model_validate(done["result"])
+    assert_same(seen(completion), reference(small.model, SIMPLE))
+    assert (done["status"], completion.id, done["error"]) == ("completed", done["id"], None)
+    assert (failed["status"], failed["error"]["code"]) == ("failed", "unsupported_image")
+
+
+def test_an_s3_image_is_read_as_it_is_now_and_only_by_its_tenant(small, s3):
+    s3.create_bucket(Bucket="sdk-photos")
+    by_url = ask({"url": "s3://sdk-photos/acme/a b.png"}, "Hi")
+    with pytest.raises(openai.BadRequestError, match="NoSuchKey"):
+        small.alone(by_url)
+    for picture in (Picture(90, 70, 1), Picture(90, 70, 2)):
+        s3.put_object(Bucket="sdk-photos", Key="acme/a b.png", Body=picture.png())
+        assert_same(small.alone(by_url), reference(small.model, ask(picture, "Hi")))
+    with pytest.raises(openai.PermissionDeniedError):
+        small.complete(by_url, extra_headers={"Authorization": "Bearer other-key"})
+
+
+def test_tenants_do_not_share_a_cache(small):
+    small.alone(SIMPLE)
+    other = small.complete(SIMPLE, extra_headers={"Authorization": "Bearer other-key"})
+    assert (seen(other).cached_tokens, small.alone(SIMPLE).cached_tokens > 0) == (0, True)
+
+
+def test_sampling_parameters_reach_the_engine(small):
+    def tokens(**options):
+        return small.complete(SIMPLE, **options).choices[0].token_ids
+
+    greedy = reference(small.model, SIMPLE).token_ids
+    assert tokens() == tokens(seed=1) == tokens(temperature=2, top_p=0) == greedy
+    assert tokens(temperature=1, seed=1) == tokens(temperature=1, seed=1) != greedy
+    assert tokens(top_p=0.9, seed=1) == tokens(top_p=0.9, temperature=1, seed=1) != greedy
+    assert tokens(max_tokens=None, max_completion_tokens=2) == greedy[:2]
+
+
+def test_a_stop_string_ends_the_answer_and_extras_come_only_on_request(small):
+    whole = small.complete(SIMPLE, max_tokens=60).choices[0].message.content
+    stop = next(character for character in whole if character.isascii())
+    plain = small.complete(
+        SIMPLE,
+        max_tokens=60,
+        stop=stop,
+        logprobs=None,
+        top_logprobs=None,
+        extra_body={"ignore_eos": True},
+    )
+    [choice] = plain.choices
+    assert (choice.message.content, choice.finish_reason) == (whole.partition(stop)[0], "stop")
+    assert (choice.logprobs, choice.model_extra, plain.model_extra) == (None, {}, {})

@@ -1,0 +1,131 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from lensq.cli import progress
+from lensq.jobs.inputs import Finder
+from tests.samples import TOKENS, Picture, ask, peer, reference
+from tests.service.commands import Command, lensq
+from tests.waiting import eventually
+
+
+@pytest.fixture
+def options(tiny, tmp_path):
+    return ["--model", tiny, "--dtype", "float32", "--data-dir", tmp_path / "data"]
+
+
+def lines_of(text):
+    lines = [json.loads(line) for line in text.splitlines()]
+    assert len({line["input"] for line in lines}) == len(lines)
+    return {line["input"].rpartition("/")[2]: line for line in lines}
+
+
+def expected_text(model, picture, prompt):
+    token_ids = reference(model, ask(picture, prompt)).token_ids
+    return peer(model).processor.decode(token_ids, skip_special_tokens=True)
+
+
+def test_each_file_gets_its_answer_or_its_own_error_and_a_rerun_does_only_what_changed(
+    tiny, tmp_path, options, s3, bucket
+):
+    pictures = {name: Picture(150, 90, n) for n, name in enumerate(["a é.png", "b.jpg", "c.png"])}
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "a é.png").write_bytes(pictures["a é.png"].png())
+    (tmp_path / "deep" / "b.jpg").write_bytes(pictures["b.jpg"].png())
+    (tmp_path / "cut.png").write_bytes(pictures["b.jpg"].png()[:300])
+    (tmp_path / ".DS_Store").write_bytes(b"")
+    s3.put_object(Bucket=bucket, Key="in/c.png", Body=pictures["c.png"].png())
+    output = tmp_path / "out.jsonl"
+    asked = ["--prompt", "Hi", "--max-tokens", TOKENS, "-o", output, *options]
+    for resumed in ("", "2 from an earlier run, "):
+        code, out, err = lensq("run", tmp_path, "missing.png", f"s3://{bucket}/in", *asked)
+        lines = lines_of(output.read_text())
+        assert (code, out) == (1, "")
+        assert f"5/5 files, {resumed}2 failed" in err
+        assert "Skipped 1 " in err
+        assert "truncated" in lines.pop("cut.png")["error"]["message"]
+        assert "No such file" in lines.pop("missing.png")["error"]["message"]
+        assert {name: (line["text"], line["error"]) for name, line in lines.items()} == {
+            name: (expected_text(tiny, picture, "Hi"), None) for name, picture in pictures.items()
+        }
+        pictures["b.jpg"] = Picture(150, 90, 7)
+        (tmp_path / "deep" / "b.jpg").write_bytes(pictures["b.jpg"].png())
+
+
+def test_an_interrupted_run_keeps_what_finished_leaves_no_process_and_resumes(tmp_path, options):
+    (photos := tmp_path / "photos").mkdir()
+    for n in range(900):
+        (photos / f"{n}.png").write_bytes(Picture(8, 8, n).png())
+    output, done = tmp_path / "out.jsonl", 0
+    arguments = ["run", photos, "--detail", "low", "--max-tokens", 8, *options]
+    for stop, code in [(Command.press_ctrl_c, 130), (lambda x: x.process.kill(), -signal.SIGKILL)]:
+        output.write_text("")
+        with Command(*arguments, "-o", output, stderr=subprocess.PIPE) as run:
+            eventually(lambda done=done: output.read_text().count("\n") > done)
+            assert run.family("lensq.workers.engine_main")
+            stop(run)
+            assert "Traceback" not in run.process.communicate()[1]
+            assert run.process.returncode == code
+        done = len(lines_of(output.read_text()))
+        assert done < 900
+    code, out, err = lensq(*arguments)
+    assert (code, len(lines_of(out))) == (0, 900)
+    assert int(err.split(" from an earlier run")[0].split()[-1]) >= done
+
+
+def test_a_run_that_cannot_start_says_why_and_spoils_no_file(tmp_path, options):
+    (photo := tmp_path / "a.png").write_bytes(Picture(8, 8).png())
+    (earlier := tmp_path / "out.jsonl").write_text('{"input": "a.png"}\n')
+    (empty := tmp_path / "empty").mkdir()
+    for arguments, cause in [
+        ([empty], "there are no files"),
+        ([photo, "-o", photo], "not an earlier output"),
+        ([photo, "-o", tmp_path / "out.csv"], "not CSV"),
+        ([photo, "-o", earlier, "--model", empty], "no config.json"),
+    ]:
+        code, _, err = lensq("run", *options, *arguments)
+        assert (code, cause in err) == (2, True), err
+    assert (photo.read_bytes(), earlier.read_text()) == (
+        Picture(8, 8).png(),
+        '{"input": "a.png"}\n',
+    )
+
+
+def test_a_walk_ends_on_looping_links_and_passes_over_pipes(tmp_path):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "broken.png").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "pipe")
+    finder = Finder([])
+    found = finder.find([str(tmp_path), str(tmp_path / "a.png")])
+    assert [x.name for x in found] == [str(tmp_path / x) for x in ("a.png", "broken.png")]
+    assert finder.skipped == [str(tmp_path / "pipe")]
+
+
+def test_an_s3_name_is_a_folder_or_one_object_and_never_a_look_alike(s3, bucket):
+    for key in ("in/", "in/a.png", "in/.hidden", "inner/b.png"):
+        s3.put_object(Bucket=bucket, Key=key, Body=b"")
+    found = Finder([]).find([f"s3://{bucket}/in", f"s3://{bucket}/inner/b.png"])
+    assert [x.name for x in found] == [f"s3://{bucket}/in/a.png", f"s3://{bucket}/inner/b.png"]
+
+
+def test_progress_gives_the_rate_and_time_left_of_what_the_model_answers(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now)
+    with progress.Progress(100) as shown:
+        for _ in range(30):
+            shown.count(failed=False, resumed=True)
+        for now in range(2, 21, 2):  # noqa: B007
+            shown.count(failed=False, resumed=False)
+    status = "40/100 files, 30 from an earlier run, 0.5 files/s, 0:02:00 left"
+    assert status in capsys.readouterr().err
+
+
+def test_only_the_workers_children_load_torch():
+    modules = "lensq.cli.run, lensq.cli.up, lensq.workers.worker, lensq.api.app, lensq.tasks.timers"
+    script = f"import sys, {modules}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

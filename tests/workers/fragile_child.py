@@ -1,0 +1,29 @@
+"""A child that speaks both children's protocols, and dies or hangs when it is told to."""
+
+import os
+import time
+
+from lensq.engine.request import Failure
+from lensq.workers.child import Parent
+
+
+def obey(word):
+    if word == "die":
+        os._exit(1)
+    if word == "hang":
+        time.sleep(600)
+
+
+if __name__ == "__main__":
+    parent = Parent()
+    parent.receive()
+    print("noise that must not land on the line", flush=True)
+    parent.send("ready")
+    while True:
+        order = parent.receive()
+        if isinstance(order, tuple):
+            obey(order[0])
+            parent.send(order[0])
+        elif not isinstance(order, str):
+            obey(order.tenant)
+            parent.send([Failure(order.id, "answered", "")])

@@ -1,0 +1,103 @@
+import asyncio
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lensq.engine.request import Prompt, Request
+from lensq.jobs.recipe import Recipe
+from lensq.workers import child, engine_link, preparers
+from lensq.workers.model_choice import ModelChoice
+from lensq.workers.pipeline import Row, open_pipeline
+from tests.samples import TOKENS, Picture, ask, reference
+
+
+@pytest.fixture
+def starts(monkeypatch):
+    """Put the fragile child in place of both real ones, and count its starts."""
+    started = []
+    command = [sys.executable, str(Path(__file__).with_name("fragile_child.py"))]
+    monkeypatch.setattr(child, "python_module", lambda name: started.append(name) or command)
+    monkeypatch.setattr(preparers, "PREPARE_SECONDS", 1)
+    monkeypatch.setattr(engine_link, "STEP_SECONDS", 1)
+    return started
+
+
+async def beside(keeper, calls):
+    running = asyncio.create_task(keeper)
+    try:
+        return await asyncio.gather(*calls)
+    finally:
+        running.cancel()
+
+
+@pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 1")])
+def test_a_job_that_brings_a_preparer_down_twice_fails_alone(starts, word, cause):
+    async def scenario():
+        pool = preparers.Preparers(ModelChoice(""))
+        return await beside(
+            pool.keep_one_running(), [pool.prepare(x, []) for x in ("a", word, "b")]
+        )
+
+    before, failure, after = asyncio.run(scenario())
+    assert (before, cause in failure.message, after) == ("a", True, "b")
+    assert len(starts) >= 2
+
+
+@pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 1")])
+def test_a_job_that_brings_the_engine_down_twice_alone_fails_alone(starts, word, cause):
+    async def scenario():
+        link = engine_link.EngineLink(ModelChoice(""))
+        requests = [
+            Request(str(n), Prompt([1]), tenant=x) for n, x in enumerate(["", word, "", ""])
+        ]
+        return await beside(link.keep_running(), map(link.answer, requests))
+
+    outcomes = asyncio.run(scenario())
+    assert [outcome.code for outcome in outcomes] == [
+        "answered",
+        "engine_error",
+        "answered",
+        "answered",
+    ]
+    assert cause in outcomes[1].message
+    assert len(starts) == 4  # it died once in company and twice alone
+
+
+class Kept:
+    def __init__(self, picture, tokens=TOKENS):
+        self.picture, self.tokens, self.outcome = picture, tokens, None
+
+    def fetch(self):
+        request = Recipe(prompt="Hi", detail="low", max_tokens=self.tokens).request("")
+        request.ignore_eos = request.return_token_ids = True
+        return Row("id", "tenant", request, [self.picture.png()])
+
+    def commit(self, outcome):
+        self.outcome = outcome
+
+
+def test_the_real_pipeline_survives_killed_children_and_drops_cancelled_rows(tiny):
+    rows = [Kept(Picture(60, 60, seed, "low"), 300) for seed in range(4)]
+
+    async def scenario():
+        async with open_pipeline(ModelChoice(tiny, dtype="float32")) as pipeline:
+            room = await pipeline.room()
+            tasks = [pipeline.start(row) for row in rows]
+            assert await pipeline.room() == room - len(rows)
+            while await pipeline.room() < room:  # until all are in the engine
+                await asyncio.sleep(0.005)
+            tasks.pop().cancel()
+            for process in psutil.Process().children():
+                if process.cmdline()[-1].endswith("_main"):
+                    process.kill()
+            await asyncio.gather(*tasks)
+            rows.insert(3, Kept(Picture(60, 60, 9, "low")))
+            await pipeline.start(rows[3])
+
+    asyncio.run(scenario())
+    assert rows.pop().outcome is None
+    for row in rows:
+        expected = reference(tiny, ask(row.picture, "Hi")).token_ids
+        assert row.outcome.choices[0].token_ids[:TOKENS] == expected

@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lensq.kernels.awq import AwqWeight
 from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.layout import NO_SLOT, Pages, Segments, cache_shape
 from lensq.kernels.reference import ACTIVATIONS, Kernels
@@ -33,6 +34,8 @@ class Shapes:
     tower_width: int = 136
     tower_heads: int = 2
     tower_head_size: int = 64
+    awq: tuple[int, int, int] = (384, 192, 128)  # inputs, outputs, group size
+    awq_tokens: tuple[int, ...] = (1, 19, 300)
     segments: tuple[int, ...] = (1, 70, 129)
     # (queries, context) of each sequence, decodes first. A context of 0 is padding.
     sequences: tuple[tuple[int, int], ...] = (
@@ -54,11 +57,27 @@ class Cases:
         self._tokens = sum(queries for queries, _ in shapes.sequences)
 
     def linear(self) -> Run:
-        width, inner = self._shapes.width, self._shapes.inner
+        width, inner = self._shapes.width, min(self._shapes.inner, 1024)
         x, bias = self._draw(self._tokens, width), self._draw(inner)
         weight = self._draw(inner, width) * width**-0.5
         forms = [(None, None), (bias, None), *((bias, name) for name in ACTIVATIONS)]
         return lambda kernels: [kernels.linear(weight, *form)(x) for form in forms]
+
+    def awq_linear(self) -> Run:
+        inputs, outputs, group = self._shapes.awq
+        words, zeros = (
+            torch.randint(-(2**31), 2**31, (rows, outputs // 8), generator=self._generator)
+            for rows in (inputs, inputs // group)
+        )
+        scales = self._draw(inputs // group, outputs).abs() * inputs**-0.5 / 4
+        weight = AwqWeight(
+            *(x.to(self._device, torch.int32) for x in (words, zeros)), scales.half()
+        )
+        bias = self._draw(outputs)
+        steps = [self._draw(tokens, inputs) for tokens in self._shapes.awq_tokens]
+        return lambda kernels: [
+            kernels.awq_linear(weight, b)(x) for b in (None, bias) for x in steps
+        ]
 
     def add_rms_norm(self) -> Run:
         return self._add_norm("add_rms_norm", self._shapes.width, parameters=1)
@@ -69,6 +88,17 @@ class Cases:
     def gated_silu(self) -> Run:
         gate_up = self._draw(self._tokens, 2 * self._shapes.inner) * 4
         return lambda kernels: [kernels.gated_silu(gate_up)]
+
+    def norm_heads(self) -> Run:
+        shapes = self._shapes
+        qkv = self._draw(self._tokens, shapes.heads + 2 * shapes.kv_heads, shapes.head_size) * 3
+        weights = self._draw(shapes.heads + shapes.kv_heads, shapes.head_size)
+        return lambda kernels: [kernels.norm_heads(qkv.clone(), weights, 1e-1)]
+
+    def tower_rope(self) -> Run:
+        qkv = self._draw(self._tokens, 3, self._shapes.tower_heads, self._shapes.tower_head_size)
+        angles = self._draw(self._tokens, self._shapes.tower_head_size // 2).float() * 3
+        return lambda kernels: [kernels.tower_rope(qkv.clone(), angles.cos(), angles.sin())]
 
     def rope_and_store(self) -> Run:
         shapes = self._shapes

@@ -8,15 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lensq.kernels.awq import AwqWeight
 from lensq.kernels.blocks import BLOCK_TOKENS, blocks_for
 from lensq.kernels.layout import NO_SLOT, Pages, Segments
 
-Activation = Literal["gelu", "gelu_pytorch_tanh"]
+Activation = Literal["gelu", "gelu_pytorch_tanh", "quick_gelu"]
 Linear = Callable[[Tensor], Tensor]
 
+QUICK_GELU_SLOPE = 1.702
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: (x.float() * torch.sigmoid(QUICK_GELU_SLOPE * x.float())).to(x.dtype),
 }
 
 
@@ -33,6 +36,10 @@ class Kernels:
         """Bind `weight` [out, in] to a function of [tokens, in], repacking it if that is faster."""
         product = partial(F.linear, weight=weight, bias=bias)
         return product if activation is None else lambda x: ACTIVATIONS[activation](product(x))
+
+    def awq_linear(self, weight: AwqWeight, bias: Tensor | None = None) -> Linear:
+        """As `linear`. The weight stays packed, and is rounded to the model's dtype as it is used."""
+        return lambda x: F.linear(x, weight.unpacked().to(x.dtype).T, bias)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` [tokens, width] in place, and return the normalised sum."""
@@ -52,6 +59,24 @@ class Kernels:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (F.silu(gate) * up).to(gate_up.dtype)
 
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> Tensor:
+        """RMS-normalise the first heads of `qkv` [tokens, all heads, head_size] in place.
+
+        `weights` has a row for each of those heads. Returns `qkv`.
+        """
+        heads = qkv[:, : len(weights)]
+        heads.copy_(F.rms_norm(heads.float(), weights.shape[1:], eps=eps) * weights)
+        return qkv
+
+    def tower_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotate the queries and keys of `qkv` [tokens, 3, heads, head_size] in place.
+
+        The angles are as in `rope_and_store`. Returns `qkv`.
+        """
+        for part in (qkv[:, 0], qkv[:, 1]):
+            part.copy_(_rotate(part, cos, sin))
+        return qkv
+
     def rope_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
     ) -> Tensor:
@@ -62,9 +87,7 @@ class Kernels:
         token, so a family's position scheme is no concern of the kernel.
         """
         kv_heads = cache.shape[2]
-        low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
-        cos, sin = cos[:, None], sin[:, None]
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        rotated = _rotate(qkv[:, :-kv_heads], cos, sin)
         real = slots != NO_SLOT
         blocks, offsets = slots[real] // BLOCK_TOKENS, slots[real] % BLOCK_TOKENS
         cache[0, blocks, :, offsets] = rotated[real, -kv_heads:]
@@ -97,6 +120,12 @@ class Kernels:
         parts = zip(*(x.split(segments.lengths) for x in (queries, keys, values)), strict=True)
         attended = [_attend(q, k.transpose(0, 1), v.transpose(0, 1), None) for q, k, v in parts]
         return torch.cat(attended).to(queries.dtype).contiguous()
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = heads.float().chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
 
 
 def _gather(cache: Tensor, table: Tensor, context: int) -> Tensor:

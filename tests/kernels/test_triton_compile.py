@@ -17,8 +17,13 @@ from lensq.kernels import gpu
 
 # The most shared memory that one program may have: A100; L4 and L40S; H100.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-TARGETS = list(product(SHARED_BYTES, ["float32", "float16", "bfloat16"]))
-ATTENTION = {"_decode", "_prefill", "_tower"}
+# sm_80 and sm_89 launch the same tiles, so they share the types out. Each has a 16-bit one.
+TARGETS = [
+    *product([90], ["float32", "float16", "bfloat16"]),
+    *product([89], ["float32", "float16"]),
+    *product([80], ["float16", "bfloat16"]),
+]
+PRODUCTS = {"_decode", "_prefill", "_tower", "_multiply"}
 # Room for values parked outside the main loop. Tiles that are too large spill far more.
 SPILLED_BYTES = 256
 
@@ -50,7 +55,7 @@ def kernels(builds, target):
 def test_every_kernel_that_is_launched_is_compiled(kernels):
     sources = [path.read_text() for path in Path(gpu.__file__).parent.glob("*.py")]
     launched = {name for source in sources for name in re.findall(r"^ +(_\w+)\[", source, re.M)}
-    assert {kernel["name"] for kernel in kernels} == launched >= ATTENTION
+    assert {kernel["name"] for kernel in kernels} == launched >= PRODUCTS
 
 
 def test_kernels_fit_shared_memory(kernels, target):
@@ -65,10 +70,10 @@ def test_no_step_compiles_a_kernel_again(kernels):
     assert [kernel for kernel in kernels if kernel["recompiled"]] == []
 
 
-def test_only_16_bit_attention_uses_tensor_cores(kernels, target):
+def test_only_16_bit_products_use_tensor_cores(kernels, target):
     """In float32 they would round to TF32."""
     for kernel in kernels:
-        expected = kernel["name"] in ATTENTION and target[1] != "float32"
+        expected = kernel["name"] in PRODUCTS and target[1] != "float32"
         assert kernel["tensor_cores"] == expected, kernel
 
 

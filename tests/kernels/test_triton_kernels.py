@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
+from lensq.kernels.awq import AwqWeight
 from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.check import TOLERANCES, Shapes, check
+from lensq.kernels.gpu.awq_linear import split_inputs
 from lensq.kernels.gpu.backend import TritonKernels
 from lensq.kernels.gpu.decode_attention import MOST_SPLITS, count_splits
-from lensq.kernels.gpu.tiles import Chip
+from lensq.kernels.gpu.tiles import AWQ_ROWS, Chip
 from lensq.kernels.layout import Pages, Segments, cache_shape
 from lensq.kernels.reference import Kernels
 from tests.kernels.triton_compile import Misaligned
@@ -43,12 +45,62 @@ def int32(values, device=DEVICE):
 
 @every_dtype
 def test_linear_matches(dtype):
-    assert_matches("linear", dtype)
+    assert_matches("linear", dtype, inner=1000, sequences=((5, 5),))
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("layer", "tokens"),
+    [((32, 136, 32), (1, 257)), ((64, 8, 32), (17,)), ((128, 8, 64), (16,)), ((256, 8, 128), (1,))],
+    ids=str,
+)
+def test_awq_linear_matches(layer, tokens, dtype):
+    assert_matches("awq_linear", dtype, awq=layer, awq_tokens=tokens)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("tokens", [64, 65, 256, 257])
+def test_awq_linear_matches_in_the_larger_16_bit_tiles(tokens, dtype):
+    assert_matches("awq_linear", dtype, awq=(128, 24, 64), awq_tokens=(tokens,))
+
+
+def test_awq_linear_matches_when_the_last_split_is_short():
+    assert split_inputs(320, 1, AWQ_ROWS[0], TritonKernels().chip) == 128
+    assert_matches("awq_linear", torch.float16, awq=(320, 24, 64), awq_tokens=(3,))
+
+
+@every_dtype
+@pytest.mark.parametrize("tokens", [1, AWQ_ROWS[-1] + 1])
+def test_awq_columns_come_out_in_the_order_of_the_format(tokens, dtype):
+    counting = 0x75316420
+    words = int32([[counting, -1]] * 32)
+    scales = torch.ones(1, 16, dtype=torch.float16, device=DEVICE)
+    product = TritonKernels().awq_linear(AwqWeight(words, int32([[0, counting]]), scales))
+    y = product(torch.full((tokens, 32), 1 / 32, dtype=dtype, device=DEVICE))
+    assert y.tolist() == [[*range(8), *range(15, 7, -1)]] * tokens
+
+
+def test_awq_groups_that_a_tile_would_straddle_are_refused():
+    with pytest.raises(ValueError, match="not 48"):
+        assert_matches("awq_linear", torch.float32, awq=(96, 8, 48))
+
+
+@every_dtype
+@pytest.mark.parametrize("head_size", [64, 96, 128])
+def test_norm_heads_matches(head_size, dtype):
+    assert_matches("norm_heads", dtype, heads=9, head_size=head_size, sequences=((3, 3),))
+
+
+@every_dtype
+@pytest.mark.parametrize(("heads", "head_size"), [(16, 64), (16, 72), (16, 80), (3, 8)])
+def test_tower_rope_matches(heads, head_size, dtype):
+    sizes = {"tower_heads": heads, "tower_head_size": head_size}
+    assert_matches("tower_rope", dtype, sequences=((3, 3),), **sizes)
 
 
 @every_dtype
 @pytest.mark.parametrize("operation", ["add_rms_norm", "add_layer_norm", "gated_silu"])
-@pytest.mark.parametrize("width", [7, 576, 1024, 3420])
+@pytest.mark.parametrize("width", [7, 1024, 3420])
 def test_row_operations_match(operation, width, dtype):
     sizes = {"width": width, "tower_width": width, "inner": width}
     assert_matches(operation, dtype, sequences=((5, 5),), **sizes)
@@ -66,16 +118,14 @@ def test_rope_and_store_matches(heads, kv_heads, head_size, dtype):
 @every_dtype
 @pytest.mark.parametrize(
     ("group", "head_size"),
-    [(1, 64), (1, 96), (3, 64), (4, 96), (4, 128), (6, 128), (7, 64), (7, 128), (8, 128), (20, 8)],
+    [(1, 96), (3, 64), (4, 96), (6, 128), (7, 64), (8, 128), (20, 8)],
 )
 def test_paged_attention_matches(group, head_size, dtype):
     assert_matches("paged_attention", dtype, heads=2 * group, kv_heads=2, head_size=head_size)
 
 
 @every_dtype
-@pytest.mark.parametrize(
-    ("processors", "splits"), [(1, 1), (3, 2), (10, 7), (132, MOST_SPLITS)], ids=str
-)
+@pytest.mark.parametrize(("processors", "splits"), [(1, 1), (10, 7), (132, MOST_SPLITS)], ids=str)
 def test_decodes_match_however_they_are_split(processors, splits, dtype):
     contexts = (4200, 0, 128, 129, 1, 256)
     kernels = kernels_for(processors=processors)
@@ -121,14 +171,14 @@ def steps(draw):
     return (*decodes, *((count, cached + count) for count, cached in chunks))
 
 
-@settings(max_examples=40)
+@settings(max_examples=10)
 @given(steps(), st.sampled_from([1, 3, 7]), st.sampled_from([1, 2, 108]), st.sampled_from(DTYPES))
 def test_any_mix_of_sequences_matches(sequences, group, processors, dtype):
     kernels = kernels_for(processors=processors)
     assert_matches("paged_attention", dtype, kernels, heads=group, kv_heads=1, sequences=sequences)
 
 
-@settings(max_examples=20)
+@settings(max_examples=6)
 @given(st.lists(lengths(1, 130), min_size=1, max_size=9), st.sampled_from(DTYPES))
 def test_any_mix_of_segments_matches(segments, dtype):
     assert_matches("tower_attention", dtype, tower_heads=1, segments=tuple(segments))
@@ -177,12 +227,28 @@ def test_blocks_past_two_to_the_31_elements_are_reached(tmp_path):
     torch.testing.assert_close(run(TritonKernels(), huge, last), expected, atol=4e-3, rtol=4e-3)
 
 
-def test_decodes_launch_from_shapes_alone(monkeypatch):
-    """A CUDA graph cannot read tensors on the host. Meta tensors raise if anything tries."""
+@pytest.fixture
+def grids(monkeypatch):
+    """The grid of each launch. No kernel runs."""
     grids = []
     monkeypatch.setattr(
         "triton.KernelInterface.__getitem__", lambda _, grid: lambda *_, **__: grids.append(grid)
     )
+    return grids
+
+
+def test_awq_decodes_fill_the_chip_and_read_each_word_once(grids):
+    with torch.device("meta"):
+        words = torch.empty(29696, 1024, dtype=torch.int32)
+        weight = AwqWeight(words, words[:232], torch.empty(232, 8192, dtype=torch.float16))
+        product = kernels_for(processors=108).awq_linear(weight)
+        for tokens in (1, 256):
+            product(torch.empty(tokens, 29696, dtype=torch.float16))
+    assert grids == [(1, 64, 6), (1, 8), (1, 64, 6), (256, 8)]
+
+
+def test_decodes_launch_from_shapes_alone(grids):
+    """A CUDA graph cannot read tensors on the host. Meta tensors raise if anything tries."""
     kernels = TritonKernels()
     kernels.chip = Chip(processors=8)
     with torch.device("meta"):

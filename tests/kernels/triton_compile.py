@@ -1,7 +1,7 @@
 """Compile what `TritonKernels` launches for a chip that is not here.
 
 `python -m tests.kernels.triton_compile 90 float16` prints a JSON line for each kernel compiled.
-The real launch code runs on CPU tensors, and Triton's own launcher derives each specialisation and
+The real launch code runs off the device, and Triton's own launcher derives each specialisation and
 hands it to `triton.compile`. Only the driver, which names the target, and the launch are replaced.
 """
 
@@ -11,14 +11,16 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from itertools import product
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lensq.kernels.check import OPERATIONS, Cases, Shapes
+from lensq.kernels.awq import GROUP_SIZES, AwqWeight
+from lensq.kernels.check import Cases, Shapes
 from lensq.kernels.gpu.backend import TritonKernels
-from lensq.kernels.gpu.tiles import Chip
+from lensq.kernels.gpu.tiles import AWQ_ROWS, Chip
 
 DECODERS = (
     Shapes(width=576, inner=1536, heads=9, kv_heads=3, head_size=64, tower_width=768),
@@ -26,6 +28,18 @@ DECODERS = (
     Shapes(width=3584, inner=18944, heads=28, kv_heads=4, head_size=128, tower_width=1152),
 )
 TOWERS = tuple(Shapes(tower_heads=16, tower_head_size=size) for size in (64, 72, 80, 96, 128))
+MODELS = {
+    "linear": (Shapes(width=8, inner=1024),),
+    "add_rms_norm": DECODERS[2:],
+    "add_layer_norm": DECODERS[2:],
+    "gated_silu": DECODERS[2:],
+    "norm_heads": DECODERS,
+    "rope_and_store": DECODERS,
+    "paged_attention": DECODERS,
+    "tower_rope": TOWERS[:3],
+    "tower_attention": TOWERS,
+}
+AWQ_LAYERS = ((8192, 10240), (8192, 59392), (29696, 8192), (1536, 2048))
 # Triton would specialise on counts of 1 and on multiples of 16, so these steps have both.
 OTHER_STEPS = (
     {"sequences": ((1, 5),), "segments": (1,)},
@@ -93,12 +107,20 @@ def compile_instead_of_launching(capability):
 
 def launch_everything(kernels, capability, dtype, step):
     kernels.chip = Chip(capability)
-    decoder = [name for name in OPERATIONS if name not in ("linear", "tower_attention")]
-    for models, operations in (DECODERS, decoder), (TOWERS, ["tower_attention"]):
+    for operation, models in MODELS.items():
         for shapes in models:
             cases = BlankCases(replace(shapes, **step), torch.device("cpu"), dtype, seed=0)
-            for operation in operations:
-                getattr(cases, operation)()(kernels)
+            getattr(cases, operation)()(kernels)
+
+
+def launch_awq(kernels, dtype, layers, token_counts):
+    with torch.device("meta"):
+        for (inputs, outputs), group in product(layers, GROUP_SIZES):
+            words = torch.empty(inputs, outputs // 8, dtype=torch.int32)
+            scales = torch.empty(inputs // group, outputs, dtype=torch.float16)
+            weight = AwqWeight(words, words[: len(scales)], scales)
+            for bias, tokens in product([None, torch.empty(outputs, dtype=dtype)], token_counts):
+                kernels.awq_linear(weight, bias)(torch.empty(tokens, inputs, dtype=dtype))
 
 
 def describe(kernel, constants):
@@ -122,7 +144,9 @@ def describe(kernel, constants):
 def main(capability, dtype):
     compiled = compile_instead_of_launching(capability)
     launch_everything(TritonKernels(), capability, dtype, {})
+    launch_awq(TritonKernels(), dtype, AWQ_LAYERS[:1], [*AWQ_ROWS, AWQ_ROWS[-1] + 1])
     warm = set(compiled)
+    launch_awq(TritonKernels(), dtype, AWQ_LAYERS, [1, 2, 17, 48, 100, 255, 4096])
     for step in OTHER_STEPS:
         launch_everything(Misaligned(), capability, dtype, step)
     for key, (kernel, constants) in compiled.items():

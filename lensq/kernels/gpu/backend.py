@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from lensq.kernels.gpu.activations import gated_silu
+from lensq.kernels.awq import AwqWeight
+from lensq.kernels.gpu.activations import gated_silu, quick_gelu_in_place
+from lensq.kernels.gpu.awq_linear import awq_linear
 from lensq.kernels.gpu.decode_attention import attend_decodes
-from lensq.kernels.gpu.norms import add_norm
+from lensq.kernels.gpu.norms import add_norm, norm_heads
 from lensq.kernels.gpu.prefill_attention import attend_prefills
-from lensq.kernels.gpu.rope import rope_and_store
+from lensq.kernels.gpu.rope import rope_and_store, tower_rope
 from lensq.kernels.gpu.tiles import Chip
 from lensq.kernels.gpu.tower_attention import tower_attention
 from lensq.kernels.layout import Pages, Segments
@@ -28,6 +30,9 @@ class TritonKernels(Kernels):
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
+        if activation == "quick_gelu":
+            product = super().linear(weight, bias)
+            return lambda x: quick_gelu_in_place(product(x))
         # The fused GELU is the tanh form on CUDA, but the exact form on the CPU. cuBLAS does not
         # promise that its tanh is good to float32, so that type stays unfused.
         fusable = weight.is_cuda and weight.dtype != torch.float32
@@ -35,6 +40,9 @@ class TritonKernels(Kernels):
             transposed = weight.t()
             return lambda x: torch._addmm_activation(bias, x, transposed, use_gelu=True)
         return super().linear(weight, bias, activation)
+
+    def awq_linear(self, weight: AwqWeight, bias: Tensor | None = None) -> Linear:
+        return awq_linear(weight, bias, self.chip)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
         return add_norm(residual, update, weight, None, eps)
@@ -46,6 +54,12 @@ class TritonKernels(Kernels):
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         return gated_silu(gate_up)
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> Tensor:
+        return norm_heads(qkv, weights, eps)
+
+    def tower_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return tower_rope(qkv, cos, sin)
 
     def rope_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor

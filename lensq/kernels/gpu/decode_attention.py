@@ -13,10 +13,15 @@ from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.gpu import softmax
 from lensq.kernels.gpu.heads import load_heads, store_heads
 from lensq.kernels.gpu.paging import context_rows
-from lensq.kernels.gpu.tiles import Chip, ceil_div, decode_tile, power_of_two
+from lensq.kernels.gpu.tiles import (
+    PROGRAMS_PER_PROCESSOR,
+    Chip,
+    ceil_div,
+    decode_tile,
+    power_of_two,
+)
 from lensq.kernels.layout import Pages
 
-PROGRAMS_PER_PROCESSOR = 4
 MOST_SPLITS = 32
 # A split is a whole number of these tokens. A shorter one would cost more to merge than it saves.
 SPLIT_UNIT = tl.constexpr(128)

@@ -1,4 +1,4 @@
-"""Rotary positions, fused with the write to the KV cache."""
+"""Rotary positions: the decoder's, fused with the write to the KV cache, and the tower's."""
 
 import triton
 import triton.language as tl
@@ -33,6 +33,29 @@ def rope_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: 
         num_warps=warps_for(heads * head_size),
     )
     return queries
+
+
+def tower_rope(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    tokens, _, heads, head_size = qkv.shape
+    _tower_rope[(tokens,)](
+        qkv,
+        cos,
+        sin,
+        HEADS=heads,
+        HEAD=head_size,
+        ROWS=power_of_two(2 * heads),
+        PAIRS=power_of_two(head_size // 2),
+        num_warps=warps_for(2 * heads * head_size),
+    )
+    return qkv
+
+
+@triton.jit
+def _load_angles(
+    cosines: tl.tensor, sines: tl.tensor, token: tl.tensor, pairs: tl.tensor, HALF: tl.constexpr
+) -> tl.tuple:
+    row = token * HALF + pairs
+    return tl.load(cosines + row, pairs < HALF), tl.load(sines + row, pairs < HALF)
 
 
 @triton.jit
@@ -71,8 +94,7 @@ def _rope_and_store(
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token)
     pairs = tl.arange(0, PAIRS)[None, :]
-    cos = tl.load(cosines + token * HALF + pairs, pairs < HALF)
-    sin = tl.load(sines + token * HALF + pairs, pairs < HALF)
+    cos, sin = _load_angles(cosines, sines, token, pairs, HALF)
     source = qkv + token * (HEADS + 2 * KV_HEADS) * HEAD + pairs
 
     heads = tl.arange(0, ROWS)[:, None]
@@ -92,3 +114,22 @@ def _rope_and_store(
     _rotate(keys, key_rows + pairs, mask, cos, sin, HALF)
     tl.store(value_rows + pairs, low, mask)
     tl.store(value_rows + pairs + HALF, high, mask)
+
+
+@triton.jit
+def _tower_rope(
+    qkv: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """A token's keys follow its queries, so they rotate as one run of heads."""
+    HALF: tl.constexpr = HEAD // 2
+    token = tl.program_id(0).to(tl.int64)
+    heads, pairs = tl.arange(0, ROWS)[:, None], tl.arange(0, PAIRS)[None, :]
+    cos, sin = _load_angles(cosines, sines, token, pairs, HALF)
+    rows = qkv + (token * (3 * HEADS) + heads) * HEAD + pairs
+    _rotate(rows, rows, (heads < 2 * HEADS) & (pairs < HALF), cos, sin, HALF)

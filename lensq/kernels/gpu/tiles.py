@@ -1,7 +1,8 @@
 """Launch configurations.
 
 A model on a chip has one configuration for each kernel, whatever a step holds, so nothing is tuned
-or compiled once every kernel has run. They are chosen by shared memory and register use.
+or compiled once every kernel has run. The AWQ product alone has one for each of `AWQ_ROWS`. They
+are chosen by shared memory and register use.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,12 @@ import torch
 
 LARGEST_HEAD = 128
 SMALLEST_DOT = 16
+PROGRAMS_PER_PROCESSOR = 4
+# The share of a row that one program of an elementwise kernel takes.
+PROGRAM_COLUMNS = 1024
+# The tokens that an AWQ tile can hold, and its outputs: 64 bytes from each row of words.
+AWQ_ROWS = (16, 64, 128, 256)
+AWQ_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,15 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # a cap for each thread
+
+
+class AwqTile(NamedTuple):
+    """An AWQ program holds `rows` tokens, and reads `depth` inputs of one group at a time."""
+
+    rows: int
+    depth: int
+    warps: int
+    stages: int
 
 
 # Float32 products run without tensor cores, as unrolled multiply-adds: larger tiles would spill.
@@ -74,6 +90,18 @@ def decode_tile(dtype: torch.dtype, head_size: int, group: int) -> Tile:
     if dtype == torch.float32:
         return _FLOAT32._replace(rows=rows)
     return _paged(Tile(rows, 64 if head_size <= 64 else 32, 4, 3))
+
+
+@cache
+def awq_tile(dtype: torch.dtype, tokens: int, group_size: int) -> AwqTile:
+    """The smallest tile that holds every token, so that each word is read and unpacked once.
+
+    Float32 has registers for the smallest alone. Its programs share words through the L2 cache.
+    """
+    if dtype == torch.float32:
+        return AwqTile(AWQ_ROWS[0], SMALLEST_DOT, 4, 2)
+    rows = next(rows for rows in AWQ_ROWS if rows >= tokens)
+    return AwqTile(rows, min(64, group_size), 4, 4) if rows <= 64 else AwqTile(rows, 32, 8, 4)
 
 
 def warps_for(elements: int) -> int:

@@ -30,7 +30,7 @@ def measure_chip(device: torch.device) -> Chip:
 def least_seconds(family: Family, prompt: Prompt, chip: Chip) -> float:
     """One job's arithmetic, or its reads of the KV cache, whichever takes longer."""
     tower, decoder = family.tower, family.decoder
-    patches = tower.positions
+    patches = tower.side**2
     per_patch = 8 * tower.width**2 + 4 * tower.width * (tower.inner + patches)
     tokens = len(prompt.token_ids) + TOKENS - 1
     queries, keys = decoder.heads * decoder.head_size, decoder.kv_heads * decoder.head_size

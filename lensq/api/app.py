@@ -1,5 +1,8 @@
 """The HTTP application."""
 
+import socket
+
+import uvicorn
 from fastapi import APIRouter, FastAPI
 
 from lensq.api import job_routes, openai_routes
@@ -8,6 +11,7 @@ from lensq.api.errors import handle_errors
 from lensq.api.inputs import AllJobs
 from lensq.api.waiting import Waiting
 from lensq.jobs.life import Jobs
+from lensq.jobs.request import ChatRequest
 
 health = APIRouter()
 
@@ -34,4 +38,35 @@ def create_app(jobs: Jobs) -> FastAPI:
     for router in (job_routes.router, openai_routes.router, health):
         app.include_router(router)
     handle_errors(app)
+    _describe_bodies(app)
     return app
+
+
+class Server(uvicorn.Server):
+    """Answers waiting callers when it stops. Their jobs live on in the store."""
+
+    def __init__(self, jobs: Jobs, host: str = "127.0.0.1", port: int = 0) -> None:
+        self._app = create_app(jobs)
+        config = uvicorn.Config(
+            self._app,
+            host=host,
+            port=port,
+            log_level="warning",
+            timeout_keep_alive=75,  # longer than clients and load balancers keep a connection
+            timeout_graceful_shutdown=20,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._app.state.waiting.close()
+        await super().shutdown(sockets)
+
+
+def _describe_bodies(app: FastAPI) -> None:
+    """`inputs` reads request bodies itself, so FastAPI does not know their shape."""
+    document = app.openapi()  # FastAPI keeps and serves this very object
+    schema = ChatRequest.model_json_schema(ref_template="#/components/schemas/{model}")
+    document["components"]["schemas"] |= schema.pop("$defs")
+    body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    for path in ("/v1/jobs", "/v1/chat/completions"):
+        document["paths"][path]["post"]["requestBody"] = body

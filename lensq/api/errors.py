@@ -24,6 +24,7 @@ _STATUS = {
     "job_cancelled": 409,
     "request_too_large": 413,
     "engine_error": 500,
+    "api_stopping": 503,
     "job_expired": 504,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error"}
@@ -33,7 +34,8 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(JobError)
     async def refused(_: Request, error: JobError) -> JSONResponse:
         response = _body(_STATUS.get(error.code, 400), error.code, error.message, error.param)
-        response.headers["x-should-retry"] = "false"  # OpenAI's SDK would retry a 409 or a 5xx
+        # OpenAI's SDK would retry any 409 or 5xx.
+        response.headers["x-should-retry"] = str(response.status_code == 503).lower()
         return response
 
     @app.exception_handler(RequestValidationError)

@@ -8,8 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from lensq.api.inputs import AllJobs, Body, Caller, IdempotencyKey, Waiter, WaitSeconds
-from lensq.jobs.life import JOB_ID
-from lensq.jobs.records import Job
+from lensq.jobs.records import JOB_ID, Job
 
 router = APIRouter(prefix="/v1/jobs")
 

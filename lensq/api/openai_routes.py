@@ -46,8 +46,10 @@ async def complete(
         hang_up.cancel()
     if ending.done():
         job = ending.result()
-    elif not key:
-        job = await run_in_threadpool(jobs.cancel, tenant, job.id)
+    if not job.ended:
+        if not key:
+            await run_in_threadpool(jobs.cancel, tenant, job.id)
+        raise JobError("api_stopping", "the API is stopping; send the request again")
     if job.result:
         return job.result
     if job.error:

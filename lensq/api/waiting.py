@@ -22,6 +22,7 @@ class Waiting:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._events: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+        self._closed = False
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -34,8 +35,14 @@ class Waiting:
             stop.set()
             await asyncio.to_thread(thread.join)
 
+    def close(self) -> None:
+        """End every wait, now and from now on."""
+        self._closed = True
+        for ticket in self._events:
+            self._wake(ticket)
+
     async def until_ended(self, tenant: str, job: Job, seconds: float = math.inf) -> Job:
-        """The job once it has ended, or as it is after `seconds`."""
+        """The job once it has ended, or as it is after `seconds` or when the API stops."""
         ticket, event = ticket_of(tenant, job.id), asyncio.Event()
         deadline = asyncio.get_running_loop().time() + seconds
         self._events[ticket].add(event)
@@ -45,7 +52,7 @@ class Waiting:
                 with suppress(StoreError):  # the job is accepted, so a 503 would get it sent twice
                     job = await run_in_threadpool(self._jobs.get, tenant, job.id)
                 left = deadline - asyncio.get_running_loop().time()
-                if job.ended or left <= 0:
+                if job.ended or left <= 0 or self._closed:
                     break
                 with suppress(TimeoutError):
                     await asyncio.wait_for(event.wait(), min(left, POLL_SECONDS))

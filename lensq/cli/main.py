@@ -39,6 +39,9 @@ def run(
     prompt: Annotated[str | None, typer.Option(help="Default: Describe this image.")] = None,
     detail: Annotated[DetailName, typer.Option(help="low is one tile.")] = DetailName.auto,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Default: 1024.")] = None,
+    max_pixels: Annotated[
+        int | None, typer.Option(min=1, help="Shrink larger images to this area. Qwen only.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="JSON Lines. Default: standard output.")
     ] = None,
@@ -50,11 +53,11 @@ def run(
     """Answer one prompt for each file, with no server. Run it again to resume."""
     with _explained():
         from lensq.cli.run import run_files
-        from lensq.cli.setup import choose_model, read_settings
-        from lensq.jobs.recipe import Recipe
+        from lensq.cli.setup import choose_model, read_recipe, read_settings
 
-        asked = {"prompt": prompt, "detail": detail.value, "max_tokens": max_tokens}
-        recipe = Recipe.model_validate({name: x for name, x in asked.items() if x is not None})
+        recipe = read_recipe(
+            prompt=prompt, detail=detail.value, max_tokens=max_tokens, max_pixels=max_pixels
+        )
         choice = choose_model(read_settings(), model, device, dtype.value)
         failed = run_files(inputs, recipe, choice, data_dir, output)
     raise typer.Exit(SOME_FAILED if failed else 0)

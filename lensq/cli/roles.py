@@ -7,24 +7,13 @@ from lensq.cli.setup import CommandError, choose_model, on_stop_signal, read_set
 from lensq.infra.settings import Settings
 from lensq.jobs.life import Jobs
 
-SHUTDOWN_SECONDS = 2  # for requests under way; the jobs that they wait for live on
-
 
 def run_api(host: str, port: int) -> None:
-    import uvicorn
-
-    from lensq.api.app import create_app
+    from lensq.api.app import Server
 
     jobs = _connect()
     require_keys_or_loopback(jobs.settings, host)
-    uvicorn.run(
-        create_app(jobs),
-        host=host,
-        port=port,
-        log_level="warning",
-        timeout_keep_alive=75,  # longer than clients and load balancers keep a connection
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-    )
+    Server(jobs, host, port).run()
 
 
 def run_worker(model: str | None, device: str, dtype: str) -> None:

@@ -11,14 +11,17 @@ from typing import TextIO
 
 from lensq.cli.progress import Progress, say
 from lensq.cli.setup import CommandError
-from lensq.infra.folder_store import FolderStore
+from lensq.infra.folder_store import DRAFTS, FolderStore
 from lensq.infra.settings import default_data_dir
 from lensq.jobs.completion import ChatCompletion
 from lensq.jobs.errors import Problem
+from lensq.jobs.image_sources import is_s3
 from lensq.jobs.inputs import Finder, Input
 from lensq.jobs.recipe import Recipe
-from lensq.workers.local_run import Report, answer_files
+from lensq.workers.local_run import ANSWERS, Report, answer_files
 from lensq.workers.model_choice import Loaded, ModelChoice
+
+FIELDS = ("input", "text", "error", "finish_reason")
 
 
 class Lines:
@@ -27,7 +30,7 @@ class Lines:
         self._lock = threading.Lock()
 
     def write(self, name: str, outcome: ChatCompletion | Problem, resumed: bool) -> None:
-        line: dict[str, object] = {"input": name, "text": None, "error": None}
+        line: dict[str, object] = dict.fromkeys(FIELDS) | {"input": name}
         if isinstance(outcome, Problem):
             line["error"] = outcome.model_dump()
         else:
@@ -50,7 +53,7 @@ def run_files(
     data_dir = data_dir or default_data_dir()
     if output:
         _check_output(output)
-    files = _find(names, [data_dir, *filter(None, [output])])
+    files = _find(names, [data_dir, data_dir / ANSWERS, data_dir / DRAFTS, *filter(None, [output])])
     store, progress = FolderStore(data_dir), Progress(len(files))
     say(f"Loading {choice.model}")
     with ExitStack() as stack:
@@ -67,6 +70,11 @@ def run_files(
 
 
 def _find(names: list[str], own_paths: list[Path]) -> list[Input]:
+    local = [name for name in names if not is_s3(name)]
+    if urls := [name for name in local if "://" in name]:
+        raise CommandError(f"{urls[0]} is not a file, a folder or an s3:// URL")
+    if local == names and not any(Path(name).exists() for name in names):
+        raise CommandError(f"there is no such file or folder as {names[0]}")
     finder = Finder(own_paths)
     files = finder.find(names)
     if skipped := finder.skipped:
@@ -82,7 +90,13 @@ def _check_output(output: Path) -> None:
         raise CommandError("the output is JSON Lines, not CSV; name it .jsonl")
     if output.is_dir() or not output.parent.is_dir():
         raise CommandError(f"cannot write {output}: name a file in a folder that exists")
-    if output.is_file():
-        with output.open("rb") as file:
-            if not b'{"input": '.startswith(file.read(10)):
-                raise CommandError(f"{output} is not an earlier output; remove it or name another")
+    if output.is_file() and output.stat().st_size and not _is_ours(output):
+        raise CommandError(f"{output} is not an earlier output; remove it or name another")
+
+
+def _is_ours(output: Path) -> bool:
+    with output.open("rb") as file:
+        try:
+            return list(json.loads(file.readline(2**24))) == list(FIELDS)
+        except (ValueError, TypeError):
+            return False

@@ -10,6 +10,7 @@ from pydantic_settings import SettingsError
 from lensq.infra.queue import QueueError
 from lensq.infra.settings import Settings
 from lensq.infra.store import StoreError
+from lensq.jobs.recipe import Recipe
 from lensq.workers.child import WorkerError
 from lensq.workers.model_choice import ModelChoice
 
@@ -32,6 +33,14 @@ def read_settings() -> Settings:
         raise CommandError(
             f"{'.'.join([f'LENSQ_{name.upper()}', *inside])}: {first['msg']}"
         ) from None
+
+
+def read_recipe(**options: object) -> Recipe:
+    try:
+        return Recipe.model_validate({name: x for name, x in options.items() if x is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise CommandError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
 
 
 def choose_model(settings: Settings, model: str | None, device: str, dtype: str) -> ModelChoice:

@@ -1,19 +1,24 @@
 """A model's published files, from a folder or the hub. No code in them is ever run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import AutoConfig, AutoTokenizer
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from lensq.engine.request import ModelError
+from lensq.kernels.awq import GROUP_SIZES
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+NOT_THE_DECODERS = {"model_type", "auto_map", "_attn_implementation"}
+AWQ = {"quant_method": "awq", "version": "gemm", "bits": "4", "zero_point": "true"}
 
 
 class Checkpoint:
@@ -40,9 +45,36 @@ class Checkpoint:
         """config.json with its class's defaults filled in."""
         return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
+    def config_as(self, kind: Any) -> Any:
+        """For architectures that transformers lacks: config.json as that of their decoder."""
+        stored = self.read("config.json")
+        return kind(**{name: x for name, x in stored.items() if name not in NOT_THE_DECODERS})
+
     @cached_property
     def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        """Where transformers lacks the architecture, tokenizer.json is taken as it is."""
+        if self.read("config.json").get("model_type") in CONFIG_MAPPING:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        return PreTrainedTokenizerFast.from_pretrained(self.folder)
+
+    @cached_property
+    def awq_group(self) -> int | None:
+        """The group size of an AWQ checkpoint. Any other quantisation is refused."""
+        if not (stored := self.read("config.json").get("quantization_config")):
+            return None
+        found = {name: str(stored.get(name, value)).lower() for name, value in AWQ.items()}
+        if found != AWQ or stored.get("group_size") not in GROUP_SIZES:
+            described = ", ".join(f"{x} {stored[x]}" for x in (*AWQ, "group_size") if x in stored)
+            raise ModelError(
+                f"{self.name} is quantised with {described}; lensq supports unquantised weights, "
+                f"and awq (gemm, 4 bits, zero points, a group size in {GROUP_SIZES})"
+            )
+        return int(stored["group_size"])
+
+    @property
+    def stored_dtype(self) -> str | None:
+        config = self.read("config.json")
+        return config.get("dtype") or config.get("torch_dtype")
 
     @cached_property
     def image_settings(self) -> dict[str, Any]:
@@ -59,11 +91,11 @@ class Checkpoint:
             raise ModelError(f"{self.name} has no chat template; use its instruction-tuned version")
         return str(template)
 
-    @cached_property
-    def end_tokens(self) -> frozenset[int]:
+    @property
+    def end_tokens(self) -> set[int]:
         listed = self.read("generation_config.json").get("eos_token_id")
         tokens = listed if isinstance(listed, list) else [listed]
-        return frozenset({*tokens, self.tokenizer.eos_token_id} - {None})
+        return {*tokens, self.tokenizer.eos_token_id} - {None}
 
     @property
     def fingerprint(self) -> str:
@@ -72,6 +104,17 @@ class Checkpoint:
             return self.folder.name
         files = sorted(path for path in self.folder.resolve().iterdir() if path.is_file())
         return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+
+    def tensors(self) -> dict[str, Callable[[], Tensor]]:
+        """A file is mapped for one tensor at a time, so its pages do not stay in our memory."""
+        tensors: dict[str, Callable[[], Tensor]] = {}
+        for path in self.weight_files():
+            try:
+                names = safe_open(path, "pt").keys()
+            except SafetensorError as error:
+                raise ModelError(f"{path} is damaged: {error}") from error
+            tensors |= {name: partial(_read_tensor, path, name) for name in names}
+        return tensors
 
     def weight_files(self) -> list[Path]:
         index = self.read("model.safetensors.index.json")
@@ -93,3 +136,8 @@ class Checkpoint:
             raise ModelError(
                 f"{self.name} is not a folder, and could not be fetched from the hub: {reason}"
             ) from error
+
+
+def _read_tensor(path: Path, name: str) -> Tensor:
+    tensor: Tensor = safe_open(path, "pt").get_tensor(name)
+    return tensor

@@ -48,7 +48,7 @@ class DecodeGraphs:
         size = self._sizes[bisect_left(self._sizes, count)]
         pages = self._buffers.pages
         self._buffers.token_ids[:count] = inputs.token_ids
-        self._buffers.positions[:count] = inputs.positions
+        self._buffers.places[:count] = inputs.places
         pages.block_tables[:count, :width] = inputs.pages.block_tables
         pages.context_lengths[:count] = inputs.pages.context_lengths
         pages.slots[:count] = inputs.pages.slots

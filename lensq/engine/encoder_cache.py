@@ -13,7 +13,11 @@ Key = tuple[str, bytes]  # tenant, digest
 
 
 class EncoderCache:
-    """Nothing is pinned and a miss is recomputed, so the scheduler never waits on this cache."""
+    """A miss is recomputed, so the scheduler never waits on this cache.
+
+    It keeps the rows of the latest step even past its limit. So an image that takes several steps
+    to prefill is encoded once, however large it is.
+    """
 
     def __init__(self, encoder: Encoder, device: torch.device, limit: int, pack_bytes: int) -> None:
         self.size = 0
@@ -27,15 +31,14 @@ class EncoderCache:
         missing = {
             key: span for key, (_, span) in zip(keys, wanted, strict=True) if key not in self._rows
         }
-        try:
-            for pack in self._packs(missing):
-                self._encode(pack)
-            for key in keys:
-                self._rows.move_to_end(key)
-            return [self._rows[key] for key in keys]
-        finally:
-            while self.size > self._limit:
-                self.size -= self._rows.popitem(last=False)[1].nbytes
+        for pack in self._packs(missing):
+            self._encode(pack)
+        for key in keys:
+            self._rows.move_to_end(key)
+        in_use = len(set(keys))
+        while self.size > self._limit and len(self._rows) > in_use:
+            self.size -= self._rows.popitem(last=False)[1].nbytes
+        return [self._rows[key] for key in keys]
 
     def _packs(self, spans: dict[Key, ImageSpan]) -> Iterator[dict[Key, ImageSpan]]:
         pack: dict[Key, ImageSpan] = {}

@@ -1,7 +1,6 @@
 """The engine: requests go in, and each step schedules, runs and records."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
@@ -9,8 +8,7 @@ from lensq.engine.block_pool import BlockPool
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.encoder_cache import EncoderCache
 from lensq.engine.hardware import Hardware
-from lensq.engine.memory import block_bytes, spare_bytes
-from lensq.engine.models.family import Family
+from lensq.engine.memory import count_blocks
 from lensq.engine.models.registry import family_of
 from lensq.engine.models.weights import Weights
 from lensq.engine.options import EngineOptions
@@ -26,9 +24,10 @@ from lensq.engine.request import (
 from lensq.engine.runner import Runner
 from lensq.engine.sampler import Choice, choose
 from lensq.engine.scheduler import Plan, Scheduler
+from lensq.engine.self_check import check_for
 from lensq.engine.sequence import Sequence
-from lensq.kernels.blocks import BLOCK_TOKENS, blocks_for
-from lensq.kernels.check import Shapes, check
+from lensq.engine.vocabulary import Vocabulary
+from lensq.kernels.blocks import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -41,30 +40,29 @@ class Engine:
         self, checkpoint: Checkpoint, options: EngineOptions, hardware: Hardware | None = None
     ) -> None:
         """Raises `ModelError`, or `KernelMismatchError` if this device computes wrongly."""
-        family = family_of(checkpoint)
-        self.hardware = hardware = hardware or Hardware.choose(options)
-        check(hardware.kernels, _shapes(family), hardware.device, hardware.dtype)
-        files = checkpoint.weight_files()
-        weights = Weights(files, hardware.kernels, hardware.device, hardware.dtype)
-        encoder, decoder = family.load(weights)
-        weights.finish()
-
-        room = options.kv_cache_bytes
-        if room is None:
-            room = spare_bytes(hardware, encoder, decoder, family.largest_view())
-            room -= min(options.encoder_cache_bytes, room // 2)
-        useful = hardware.step_sequences * blocks_for(family.decoder.context)
-        blocks = min(useful, room // block_bytes(decoder, hardware.dtype))
+        family, awq_group = family_of(checkpoint), checkpoint.awq_group
+        self.hardware = hardware = hardware or Hardware.choose(options, checkpoint.stored_dtype)
+        check_for(family, awq_group, hardware)
+        kernels, device, dtype = hardware.kernels, hardware.device, hardware.dtype
+        try:
+            weights = Weights(checkpoint.tensors(), kernels, device, dtype, awq_group)
+            encoder, decoder = family.load(weights)
+            weights.finish()
+            blocks = count_blocks(family, encoder, decoder, hardware, options)
+        except torch.OutOfMemoryError as error:
+            message = f"{checkpoint.name} and its largest image do not fit in {device}'s memory"
+            raise ModelError(message) from error
         if blocks < 1:
-            raise ModelError(f"{checkpoint.name} leaves no memory for a KV cache")
+            raise ModelError(
+                f"{checkpoint.name} and its largest image leave no room for a KV cache"
+            )
         images = EncoderCache(
             encoder, hardware.device, options.encoder_cache_bytes, hardware.pack_bytes
         )
         self.runner = Runner(decoder, images, hardware, blocks)
         self.scheduler = Scheduler(BlockPool(blocks), hardware.step_tokens, hardware.step_sequences)
-        self._context = family.decoder.context
-        self._tokenizer = checkpoint.tokenizer.backend_tokenizer
-        self._end_tokens = checkpoint.end_tokens
+        self._config = family.decoder
+        self._vocabulary = Vocabulary(checkpoint, family.end_tokens)
         self._replies: dict[str, Reply] = {}
 
     @property
@@ -76,8 +74,8 @@ class Engine:
         if request.id in self._replies:
             raise ValueError(f"request {request.id} is already in the engine")
         sequence = Sequence(request)
-        reply = Reply(sequence, self._max_tokens(request), self._tokenizer, self._end_tokens)
-        self._replies[request.id] = reply
+        sequence.switch_table(self._config.rope.table_for(len(sequence.token_ids)))
+        self._replies[request.id] = Reply(sequence, self._max_tokens(request), self._vocabulary)
         self.scheduler.add(sequence)
 
     def cancel(self, request_id: str) -> None:
@@ -112,7 +110,16 @@ class Engine:
                 outcomes.append(Failure(reply.sequence.request.id, "engine_error", message))
             elif answer := reply.extend(choice):
                 outcomes.append(answer)
+            else:
+                self._follow_rope_table(reply.sequence)
         return outcomes
+
+    def _follow_rope_table(self, sequence: Sequence) -> None:
+        """A sequence that outgrows its table is computed again, from the start, with the next."""
+        if (table := self._config.rope.table_for(len(sequence.token_ids))) != sequence.rope_table:
+            self.scheduler.remove(sequence)
+            sequence.switch_table(table)
+            self.scheduler.add(sequence, first=True)
 
     def _isolate(self, plan: Plan, error: Exception) -> list[Answer | Failure]:
         """Retry a failed step's sequences singly. One that fails alone is to blame."""
@@ -128,7 +135,7 @@ class Engine:
     def _max_tokens(self, request: Request) -> int:
         prompt, asked = len(request.prompt.token_ids), request.sampling.max_tokens
         limit, bound = min(
-            (self._context, "the model's context"),
+            (self._config.context, "the model's context"),
             (self.scheduler.pool.size * BLOCK_TOKENS, "this worker's KV cache"),
         )
         if prompt + (asked or 1) > limit:
@@ -139,19 +146,3 @@ class Engine:
                 f"but {bound} holds {limit} for prompt and answer together",
             )
         return asked or min(DEFAULT_MAX_TOKENS, limit - prompt)
-
-
-def _shapes(family: Family) -> Shapes:
-    """The model's own widths and heads, so that the check runs the code that will serve."""
-    decoder, tower = family.decoder, family.tower
-    return replace(
-        Shapes(),
-        width=decoder.width,
-        inner=decoder.inner,
-        heads=decoder.heads,
-        kv_heads=decoder.kv_heads,
-        head_size=decoder.head_size,
-        tower_width=tower.width,
-        tower_heads=tower.heads,
-        tower_head_size=tower.head_size,
-    )

@@ -25,7 +25,7 @@ class Hardware:
     capture: Capture | None  # how decode steps become graphs, if they do
 
     @classmethod
-    def choose(cls, options: EngineOptions) -> Self:
+    def choose(cls, options: EngineOptions, stored_dtype: str | None = None) -> Self:
         device = _device(options.device)
         gpu = device.type == "cuda"
         if gpu:
@@ -38,7 +38,7 @@ class Hardware:
         kernels = ("triton" if gpu else "cpu") if options.kernels == "auto" else options.kernels
         return cls(
             device=device,
-            dtype=_dtype(options.dtype, device),
+            dtype=_dtype(options.dtype, device, stored_dtype),
             kernels=_kernels(kernels),
             step_tokens=options.step_tokens or (8192 if gpu else 512),
             step_sequences=options.step_sequences or (256 if gpu else 64),
@@ -57,14 +57,14 @@ def _device(name: str) -> torch.device:
     return torch.device(known[name])
 
 
-def _dtype(name: str, device: torch.device) -> torch.dtype:
-    """By default, bfloat16 where the chip has instructions for it."""
+def _dtype(name: str, device: torch.device, stored: str | None) -> torch.dtype:
+    """By default, 16 bits where the chip has instructions for them."""
     if name in DTYPES:
         return DTYPES[name]
     if name != "auto":
         raise ModelError(f"there is no dtype {name}; choose from auto, {', '.join(DTYPES)}")
     if device.type == "cuda":
-        return torch.bfloat16
+        return torch.float16 if stored == "float16" else torch.bfloat16
     from lensq.kernels.cpu.vectors import HAS_BFLOAT16
 
     return torch.bfloat16 if HAS_BFLOAT16 else torch.float32

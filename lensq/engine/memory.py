@@ -1,45 +1,74 @@
 """How many KV blocks there is room for."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from lensq.engine.hardware import Hardware
-from lensq.engine.models.decoder import Decoder
-from lensq.engine.models.family import Encoder, View
+from lensq.engine.models.decoder import Decoder, ImageRows
+from lensq.engine.models.family import Encoder, Family
+from lensq.engine.options import EngineOptions
 from lensq.engine.request import Sampling
 from lensq.engine.sampler import choose
 from lensq.engine.step_inputs import StepInputs
+from lensq.kernels.blocks import blocks_for
 
 GPU_SHARE = 0.9  # the rest is for graphs and fragmentation
-CPU_SHARE = 0.125  # a host's memory has other users
+CPU_SHARE, CPU_MOST = 0.125, 0.5  # a host's memory has other users
 CGROUP = Path("/sys/fs/cgroup")
 
 
-def spare_bytes(hardware: Hardware, encoder: Encoder, decoder: Decoder, largest: View) -> int:
-    """What the caches may take, with the weights loaded and room kept for the largest step."""
-    if hardware.device.type == "cpu":
-        return int(CPU_SHARE * _free_host_bytes())
-    torch.cuda.empty_cache()
-    rehearse(hardware, encoder, decoder, largest)  # torch's allocator keeps hold of the peak
-    return int(GPU_SHARE * torch.cuda.mem_get_info(hardware.device)[0])
+def count_blocks(
+    family: Family, encoder: Encoder, decoder: Decoder, hardware: Hardware, options: EngineOptions
+) -> int:
+    """With the weights loaded, and room kept for the encoder cache and for the largest step."""
+    block = math.prod(decoder.config.cache_shape(1)) * hardware.dtype.itemsize
+    context = blocks_for(decoder.config.context)
+    if options.kv_cache_bytes is not None:
+        room: float = options.kv_cache_bytes
+    elif hardware.device.type == "cuda":
+        torch.cuda.empty_cache()
+        rehearse(family, encoder, decoder, hardware)  # torch's allocator keeps hold of the peak
+        room = GPU_SHARE * torch.cuda.mem_get_info(hardware.device)[0] - options.encoder_cache_bytes
+    else:
+        free = _free_host_bytes() - encoder_bytes(family, hardware) - options.encoder_cache_bytes
+        room = max(CPU_SHARE * free, min(CPU_MOST * free, context * block))
+    return min(hardware.step_sequences * context, int(room // block))
 
 
-def rehearse(hardware: Hardware, encoder: Encoder, decoder: Decoder, largest: View) -> None:
+def rehearse(family: Family, encoder: Encoder, decoder: Decoder, hardware: Hardware) -> None:
     """Run the encoder, the decoder and the sampler once, each at its largest."""
-    device, sequences = hardware.device, hardware.step_sequences
-    view = torch.from_numpy(largest.pixels).to(device)
-    encoder([view] * max(1, hardware.pack_bytes // largest.pixels.nbytes))
-    cache = torch.empty(decoder.config.cache_shape(1), dtype=hardware.dtype, device=device)
-    inputs = StepInputs.padding(max(hardware.step_tokens, sequences), 1, device)
-    logits = decoder.forward(decoder.embed(inputs.token_ids), inputs.positions, cache, inputs.pages)
+    device, sequences, largest = hardware.device, hardware.step_sequences, family.largest_view()
+    tokens = max(hardware.step_tokens, sequences + 1)
+    pack = [torch.from_numpy(largest.pixels).to(device)] * _pack_size(family, hardware)
+    # A step holds its own rows, and may end one image and start another.
+    held = encoder(pack)[0].repeat(2 + tokens // largest.length, 1)
+    encoder(pack)
+    levels = held[:tokens].clone().view(tokens, -1, decoder.config.width)
+    images = ImageRows(torch.arange(tokens, device=device), levels)
+    cache = torch.zeros(decoder.config.cache_shape(1), dtype=hardware.dtype, device=device)
+    # All but the last sequence are padding. The last has the other tokens, and reads one block.
+    rest, text = tokens - sequences + 1, StepInputs.padding(tokens, 1, device)
+    pages = StepInputs.padding(sequences, blocks_for(rest), device).pages
+    pages.query_starts[-1], pages.context_lengths[-1] = tokens, rest
+    pages = replace(pages, slots=text.pages.slots, decodes=sequences - 1, longest_query=rest)
+    logits = decoder(text.token_ids, text.places, pages, cache, images)
     costliest = Sampling(temperature=100, top_p=0.99, top_logprobs=20)
-    choose(logits[:sequences], [costliest] * sequences, [0.0] * sequences)
+    choose(logits, [costliest] * sequences, [0.0] * sequences)
 
 
-def block_bytes(decoder: Decoder, dtype: torch.dtype) -> int:
-    return math.prod(decoder.config.cache_shape(1)) * dtype.itemsize
+def encoder_bytes(family: Family, hardware: Hardware) -> int:
+    """A bound on the encoder's peak, for a CPU, where a rehearsal could take many minutes."""
+    tower, largest = family.tower, family.largest_view()
+    pixels = 2 * largest.pixels.size * _pack_size(family, hardware)  # an overview can double them
+    per_patch = hardware.dtype.itemsize * (8 * tower.width + 2 * tower.inner) + 8 * tower.width
+    return 4 * pixels + pixels // (3 * tower.patch**2) * per_patch
+
+
+def _pack_size(family: Family, hardware: Hardware) -> int:
+    return math.ceil(hardware.pack_bytes / family.largest_view().pixels.nbytes)
 
 
 def _free_host_bytes() -> int:

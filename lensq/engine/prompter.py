@@ -6,13 +6,15 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 from jinja2 import TemplateError
 
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.models.family import Layout, View
 from lensq.engine.models.registry import family_of
 from lensq.engine.request import ImagePart, ImageSpan, Message, Prompt, RequestError
-from lensq.engine.vocabulary import Encoding
+from lensq.engine.vocabulary import Encoding, Vocabulary
 
 
 class Prompter:
@@ -22,7 +24,7 @@ class Prompter:
         self._family = family_of(checkpoint)
         self._tokenizer = checkpoint.tokenizer
         self._template = checkpoint.chat_template
-        self._encoding = Encoding(checkpoint)
+        self._encoding = Encoding(Vocabulary(checkpoint, self._family.end_tokens))
         self._placeholder = self._tokenizer.convert_tokens_to_ids(self._family.placeholder)
         self._secret = secrets.token_hex(16)
         self._stand_in = re.compile(rf"{self._secret}(\d+)\.")
@@ -54,7 +56,7 @@ class Prompter:
             content = []
             for part in message.parts:
                 if isinstance(part, ImagePart):
-                    layouts.append(self._family.lay_out(part))
+                    layouts.append(self._lay_out(part))
                     content.append({"type": "image"})
                     least += sum(view.length for view in layouts[-1].views)
                 else:
@@ -66,8 +68,19 @@ class Prompter:
                         f"the prompt has at least {int(least)} tokens, images included, "
                         f"and the model's context is {context}",
                     )
-            conversation.append({"role": message.role, "content": content})
+            conversation.append({"role": message.role, "content": self._shape(content)})
         return conversation, texts, layouts
+
+    def _lay_out(self, part: ImagePart) -> Layout:
+        if part.max_pixels and not self._family.takes_max_pixels:
+            message = "this model has no max_pixels, since it scales to fixed sizes; use detail"
+            raise RequestError("unsupported_parameter", message)
+        return self._family.lay_out(part)
+
+    def _shape(self, content: list[dict[str, str]]) -> list[dict[str, str]] | str:
+        if (joiner := self._family.joiner) is None:
+            return content
+        return joiner.join(part.get("text", self._family.marker) for part in content)
 
     def _hide(self, text: str, texts: list[str]) -> str:
         """Swap a text for its stand-in. White space at its ends stays, for templates that trim."""
@@ -101,6 +114,21 @@ class Prompter:
             view = views[len(spans)]
             digest = hashlib.sha256(repr(view.pixels.shape).encode())
             digest.update(view.pixels.data)
-            spans.append(ImageSpan(len(expanded), view.length, view.pixels, digest.digest()))
+            start = len(expanded)
+            spans.append(ImageSpan(start, view.length, view.pixels, digest.digest(), view.columns))
             expanded += [token_id] * view.length
-        return Prompt(expanded, tuple(spans))
+        return Prompt(expanded, tuple(spans), _places(len(expanded), spans))
+
+
+def _places(length: int, spans: list[ImageSpan]) -> npt.NDArray[np.int32] | None:
+    """M-RoPE: an image's tokens share one time and spread over rows and columns. The text after it
+    goes on from the further of its two edges."""
+    places = None
+    for span in spans:
+        if span.columns:
+            if places is None:
+                places = np.arange(length, dtype=np.int32)[:, None].repeat(3, axis=1)
+            row, column = np.divmod(np.arange(span.length), span.columns)
+            places[span.start : span.end] = places[span.start] + np.c_[0 * row, row, column]
+            places[span.end :] -= span.length - max(span.length // span.columns, span.columns)
+    return places

@@ -2,26 +2,22 @@
 
 import random
 
-from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from lensq.engine.request import Answer, Logprob
 from lensq.engine.sampler import Choice
 from lensq.engine.sequence import Sequence
-from lensq.engine.vocabulary import token_bytes
+from lensq.engine.vocabulary import Vocabulary
 
 
 class Reply:
-    def __init__(
-        self, sequence: Sequence, max_tokens: int, tokenizer: Tokenizer, end_tokens: frozenset[int]
-    ) -> None:
+    def __init__(self, sequence: Sequence, max_tokens: int, vocabulary: Vocabulary) -> None:
         self.sequence = sequence
         self.sampling = sampling = sequence.request.sampling
         # Drawn once per token, so the answer does not depend on chunking, preemption or retries.
         self._random = random.Random(None if sampling.seed is None else str(sampling.seed))
         self.draw = self._random.random()
-        self._max_tokens, self._tokenizer = max_tokens, tokenizer
-        self._end_tokens = frozenset() if sampling.ignore_eos else end_tokens
+        self._max_tokens, self._vocabulary = max_tokens, vocabulary
         self._choices: list[Choice] = []
         self._stream = DecodeStream(skip_special_tokens=True)
         self._recent_text = ""
@@ -31,7 +27,7 @@ class Reply:
         self._choices.append(choice)
         self.sequence.token_ids.append(choice.token_id)
         self.draw = self._random.random()
-        ended = choice.token_id in self._end_tokens
+        ended = choice.token_id in self._vocabulary.end_tokens and not self.sampling.ignore_eos
         if ended or self._meets_stop(choice.token_id) or len(self._choices) == self._max_tokens:
             return self._answer(ended)
         return None
@@ -39,7 +35,7 @@ class Reply:
     def _meets_stop(self, token_id: int) -> bool:
         if not (stops := self.sampling.stop):
             return False
-        text = self._recent_text + (self._stream.step(self._tokenizer, token_id) or "")
+        text = self._recent_text + (self._stream.step(self._vocabulary.tokenizer, token_id) or "")
         self._recent_text = text[-max(map(len, stops)) :]
         return any(stop in text for stop in stops)
 
@@ -47,7 +43,7 @@ class Reply:
         request = self.sequence.request
         token_ids = [choice.token_id for choice in self._choices]
         spoken = token_ids[:-1] if ended else token_ids
-        text = self._tokenizer.decode(spoken, skip_special_tokens=True)
+        text = self._vocabulary.tokenizer.decode(spoken, skip_special_tokens=True)
         cuts = [text.index(stop) for stop in self.sampling.stop if stop in text]
         logprobs = [
             self._logprob(choice.token_id, choice.logprob, choice.top)
@@ -68,4 +64,4 @@ class Reply:
         self, token_id: int, value: float, top: tuple[tuple[int, float], ...] = ()
     ) -> Logprob:
         others = tuple(self._logprob(*entry) for entry in top)
-        return Logprob(token_id, token_bytes(self._tokenizer, token_id), value, others)
+        return Logprob(token_id, self._vocabulary.spell(token_id), value, others)

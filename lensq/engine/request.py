@@ -37,6 +37,7 @@ class ImagePart:
 
     image: Image.Image
     detail: Detail = "auto"
+    max_pixels: int | None = None  # after resizing; only for families that keep an image's size
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class ImageSpan:
     length: int
     pixels: Pixels  # [height, width, 3], after every resize
     digest: bytes  # of the pixels and their shape, so it covers every preprocessing option
+    columns: int | None = None  # of its grid of tokens, where positions follow that grid
 
     @property
     def end(self) -> int:
@@ -68,6 +70,8 @@ class ImageSpan:
 class Prompt:
     token_ids: list[int]
     spans: tuple[ImageSpan, ...] = ()
+    # Each token's place on RoPE's axes, [tokens, 3]. None where that is its index on all three.
+    places: npt.NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True)

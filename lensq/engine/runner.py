@@ -8,7 +8,7 @@ from torch import Tensor
 from lensq.engine.decode_graphs import DecodeGraphs
 from lensq.engine.encoder_cache import EncoderCache
 from lensq.engine.hardware import Hardware
-from lensq.engine.models.decoder import Decoder
+from lensq.engine.models.decoder import Decoder, ImageRows
 from lensq.engine.scheduler import Plan
 from lensq.engine.step_inputs import StepInputs
 from lensq.kernels.blocks import blocks_for
@@ -33,16 +33,13 @@ class Runner:
     def run(self, plan: Plan) -> Tensor:
         """The logits after each stretch: [stretches, vocabulary]."""
         inputs = StepInputs.of(plan, self._device)
-        targets, rows = self._image_rows(plan)
-        if rows:
-            x = self._decoder.embed(inputs.token_ids)
-            x[torch.tensor(targets).to(self._device, non_blocking=True)] = torch.cat(rows)
-            return self._decoder.forward(x, inputs.positions, self._cache, inputs.pages)
+        if images := self._image_rows(plan):
+            return self._decoder(inputs.token_ids, inputs.places, inputs.pages, self._cache, images)
         if self._graphs and inputs.pages.longest_query == 1:
             return self._graphs(inputs)
         return self._decode(inputs)
 
-    def _image_rows(self, plan: Plan) -> tuple[list[int], list[Tensor]]:
+    def _image_rows(self, plan: Plan) -> ImageRows | None:
         """Exactly the encoder rows that the plan covers, and where in the step they go."""
         wanted, cuts, targets = [], [], list[int]()
         offset = 0
@@ -53,9 +50,14 @@ class Runner:
                 cuts.append(slice(start - span.start, end - span.start))
                 targets += range(offset + start - stretch.start, offset + end - stretch.start)
             offset += stretch.length
-        found = self.images.rows(wanted)
-        return targets, [rows[cut] for rows, cut in zip(found, cuts, strict=True)]
+        if not (found := self.images.rows(wanted)):
+            return None
+        covered = torch.cat([rows[cut] for rows, cut in zip(found, cuts, strict=True)])
+        return ImageRows(
+            targets=torch.tensor(targets).to(self._device, non_blocking=True),
+            levels=covered.view(len(targets), -1, self._decoder.config.width),
+        )
 
 
 def _forward_text(decoder: Decoder, cache: Tensor, inputs: StepInputs) -> Tensor:
-    return decoder.forward(decoder.embed(inputs.token_ids), inputs.positions, cache, inputs.pages)
+    return decoder(inputs.token_ids, inputs.places, inputs.pages, cache)

@@ -38,8 +38,8 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
 
-    def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+    def add(self, sequence: Sequence, first: bool = False) -> None:
+        self._waiting.insert(0 if first else len(self._waiting), sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence that ended or was cancelled."""

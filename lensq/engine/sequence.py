@@ -17,6 +17,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # found in the cache when it first ran
     alone: bool = False  # it was in a step that failed, so it runs with no neighbours
+    rope_table: int = 0
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -28,12 +29,16 @@ class Sequence:
         first = bisect_right(spans, start, key=lambda span: span.end)
         return spans[first : bisect_right(spans, end - 1, key=lambda span: span.start)]
 
+    def switch_table(self, table: int) -> None:
+        """All its keys and values are then wrong, so it must hold no block."""
+        self.rope_table, self._keys = table, []
+
     def block_key(self, index: int) -> bytes:
         """A digest of all that a full block's keys and values depend on, and of the tenant."""
         while len(self._keys) <= index:
             start = len(self._keys) * BLOCK_TOKENS
             end = start + BLOCK_TOKENS
-            parent = self._keys[-1] if start else _root_key(self.request.tenant)
+            parent = self._keys[-1] if start else self._root_key()
             key = hashlib.sha256(parent)
             key.update(struct.pack(f"{BLOCK_TOKENS}i", *self.token_ids[start:end]))
             for span in self.spans_in(start, end):
@@ -41,6 +46,5 @@ class Sequence:
             self._keys.append(key.digest())
         return self._keys[index]
 
-
-def _root_key(tenant: str) -> bytes:
-    return hashlib.blake2s(tenant.encode()).digest()
+    def _root_key(self) -> bytes:
+        return hashlib.blake2s(f"{self.rope_table} {self.request.tenant}".encode()).digest()

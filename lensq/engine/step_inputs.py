@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from lensq.kernels.layout import NO_SLOT, Pages
 @dataclass(frozen=True)
 class StepInputs:
     token_ids: Tensor
-    positions: Tensor
+    places: Tensor  # [tokens, 4]: RoPE's three axes, then its table
     pages: Pages
 
     @classmethod
@@ -32,7 +33,14 @@ class StepInputs:
         indices, offsets = np.divmod(positions, BLOCK_TOKENS)
         slots = tables[np.arange(len(plan)).repeat(lengths), indices] * BLOCK_TOKENS + offsets
         starts, contexts = [0, *accumulate(lengths)], [stretch.end for stretch in plan]
-        parts: list[Any] = [token_ids, positions, starts, contexts, tables.ravel(), slots]
+        parts: list[Any] = [
+            token_ids,
+            _places(plan, positions).ravel(),
+            starts,
+            contexts,
+            tables.ravel(),
+            slots,
+        ]
         joined = torch.from_numpy(np.concatenate(parts, dtype=np.int32))
         placed = joined.to(device, non_blocking=True).split([len(part) for part in parts])
         pages = Pages(
@@ -43,7 +51,7 @@ class StepInputs:
             decodes=lengths.count(1),
             longest_query=max(lengths),
         )
-        return cls(placed[0], placed[1], pages)
+        return cls(placed[0], placed[1].view(-1, 4), pages)
 
     @classmethod
     def padding(cls, sequences: int, width: int, device: torch.device) -> Self:
@@ -60,7 +68,7 @@ class StepInputs:
             decodes=sequences,
             longest_query=1,
         )
-        return cls(filled(0, sequences), filled(0, sequences), pages)
+        return cls(filled(0, sequences), filled(0, sequences, 4), pages)
 
     def first(self, count: int) -> Self:
         """The first sequences of a decode step, in the same memory."""
@@ -72,4 +80,22 @@ class StepInputs:
             decodes=count,
             longest_query=1,
         )
-        return type(self)(self.token_ids[:count], self.positions[:count], pages)
+        return type(self)(self.token_ids[:count], self.places[:count], pages)
+
+
+def _places(plan: Plan, positions: list[int]) -> npt.NDArray[np.int32]:
+    """An answer's tokens count on from the place of the prompt's last token, which is text."""
+    places = np.empty((len(positions), 4), np.int32)
+    places[:, :3] = np.array(positions)[:, None]
+    places[:, 3] = np.repeat([s.sequence.rope_table for s in plan], [s.length for s in plan])
+    offset = 0
+    for stretch in plan:
+        if (given := stretch.sequence.request.prompt.places) is not None:
+            own, known = (
+                places[offset : offset + stretch.length, :3],
+                given[stretch.start : stretch.end],
+            )
+            own += given[-1, 0] + 1 - len(given)
+            own[: len(known)] = known
+        offset += stretch.length
+    return places

@@ -1,14 +1,45 @@
 """Text to tokens and back, where a caller's text can never become a control token."""
 
+import json
 import re
 import secrets
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lensq.engine.checkpoint import Checkpoint
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    """A checkpoint's tokenizer, in which exactly the control tokens are marked special."""
+
+    def __init__(self, checkpoint: Checkpoint, more_end_tokens: tuple[str, ...] = ()) -> None:
+        stored = json.loads(checkpoint.tokenizer.backend_tokenizer.to_str())
+        added = stored["added_tokens"]
+        more = {token["id"] for token in added if token["content"] in more_end_tokens}
+        self.end_tokens = frozenset(checkpoint.end_tokens | more)
+        for token in added:
+            # Phi leaves </s> unmarked, and MiniCPM marks "!" because it pads with it.
+            marked = token["special"] or token["id"] in self.end_tokens
+            token["special"] = marked and len(token["content"]) > 1
+        self.tokenizer = Tokenizer.from_str(
+            json.dumps(stored | {"truncation": None, "padding": None})
+        )
+        self._added = {token["id"] for token in added}
+        self._byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
+
+    def spell(self, token_id: int) -> bytes:
+        """What a token stands for. Rows past the tokenizer's last id stand for nothing."""
+        name: str = self.tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return name.encode()
+        if self._byte_level:
+            return bytes(_BYTES[character] for character in name)
+        byte = _BYTE_TOKEN.fullmatch(name)
+        return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
 
 
 class Encoding:
@@ -19,10 +50,10 @@ class Encoding:
     their boundaries just as in the reference. Never reconfigured, so threads may share it.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = Tokenizer.from_str(checkpoint.tokenizer.backend_tokenizer.to_str())
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        """Takes the vocabulary's tokenizer over."""
+        self._tokenizer = vocabulary.tokenizer
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._tokenizer.encode_special_tokens = True
         added = self._tokenizer.get_added_tokens_decoder()
         controls = {token_id: token for token_id, token in added.items() if token.special}
@@ -45,7 +76,6 @@ class Encoding:
         }
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._names = re.compile("|".join(map(re.escape, longest_first)))
-        self.longest_token = max(map(len, checkpoint.tokenizer.get_vocab()))
 
     def trust(self, text: str) -> str:
         return self._names.sub(lambda name: self._aliases[name[0]], text)
@@ -53,12 +83,3 @@ class Encoding:
     def encode(self, text: str, add_start: bool) -> list[int]:
         token_ids = self._tokenizer.encode(text, add_special_tokens=add_start).ids
         return [self._real_ids.get(token_id, token_id) for token_id in token_ids]
-
-
-def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
-    """What a byte-level BPE token stands for. Rows past the tokenizer's last id are empty."""
-    name: str = tokenizer.id_to_token(token_id) or ""
-    try:
-        return bytes(_BYTES[character] for character in name)
-    except KeyError:  # an added token, which is spelled as plain text
-        return name.encode()

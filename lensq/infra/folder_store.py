@@ -1,6 +1,7 @@
 """The store as a folder, for one machine."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from lensq.infra.store import Entry, StoreError
 
 DRAFTS = "drafts"  # where a value is written before it gets its key; a kill can leave one behind
+DRAFT_KEY = re.compile(rf"{DRAFTS}/lensq-[0-9a-f]{{32}}")
 
 
 class FolderStore:
@@ -65,7 +67,10 @@ class FolderStore:
     @contextmanager
     def _draft(self, key: str, data: bytes) -> Iterator[Path]:
         """Yield a synced file that holds `data`, and then sync the folder it was moved to."""
-        draft, folder = self._root / DRAFTS / secrets.token_hex(16), self._path(key).parent
+        draft, folder = (
+            self._path(f"{DRAFTS}/lensq-{secrets.token_hex(16)}"),
+            self._path(key).parent,
+        )
         with _as_store_error():
             self._make(draft.parent)
             self._make(folder)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
 from lensq.infra.store import Entry, StoreError
 
@@ -82,6 +82,8 @@ def s3() -> Iterator["S3Client"]:
         raise S3RefusalError(code, str(error)) from error
     except ParamValidationError as error:
         raise S3RefusalError("InvalidName", str(error)) from error
+    except NoCredentialsError as error:
+        raise S3RefusalError("NoCredentials", "there are no AWS credentials") from error
     except BotoCoreError as error:
         raise StoreError(str(error)) from error
 

@@ -2,16 +2,19 @@
 
 import base64
 import binascii
+import time
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import unquote_to_bytes
 
 from lensq.infra.s3 import S3Path, S3RefusalError
 from lensq.infra.settings import LOCAL_TENANT, Settings
+from lensq.infra.store import StoreError
 from lensq.jobs.errors import JobError
 from lensq.jobs.request import ChatRequest
 
 MAX_IMAGE_BYTES = 128 * 2**20  # all of a job's images together
+RETRY_SECONDS = (2, 8, 20)  # on top of the quick retries of boto3
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 T = TypeVar("T")
@@ -31,7 +34,7 @@ class ImageSources:
         _each_image(request, lambda url: self._allowed(url) if is_s3(url) else _decode(url))
 
     def fetch(self, request: ChatRequest) -> list[bytes]:
-        """Raises `JobError`, or `StoreError` if S3 may do better on another try."""
+        """Raises `JobError`."""
         room = MAX_IMAGE_BYTES
 
         def fetch(url: str) -> bytes:
@@ -60,10 +63,17 @@ def is_s3(url: str) -> bool:
 
 
 def read_s3(path: S3Path, most: int) -> bytes:
-    try:
-        return path.read(most)
-    except S3RefusalError as refusal:
-        raise JobError("image_unavailable", f"S3 refused {path}: {refusal.code}") from refusal
+    """An outage or bad credentials end in an error that the caller sees, not in endless tries."""
+    pauses = list(RETRY_SECONDS)
+    while True:
+        try:
+            return path.read(most)
+        except S3RefusalError as refusal:
+            raise JobError("image_unavailable", f"S3 refused {path}: {refusal.code}") from refusal
+        except StoreError as error:
+            if not pauses:
+                raise JobError("image_unavailable", f"S3 failed on {path}: {error}") from error
+            time.sleep(pauses.pop(0))
 
 
 def within_limit(data: bytes, room: int = MAX_IMAGE_BYTES) -> bytes:

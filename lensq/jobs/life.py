@@ -7,12 +7,12 @@ create-only result makes every repeat harmless.
 import hashlib
 import heapq
 import logging
-import re
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
@@ -25,12 +25,11 @@ from lensq.jobs import records
 from lensq.jobs.completion import ChatCompletion
 from lensq.jobs.errors import JobError, Problem
 from lensq.jobs.image_sources import ImageSources, is_s3
-from lensq.jobs.records import OPEN, RESULTS, Ending, Header, Job, Status, ticket_of
+from lensq.jobs.records import JOB_ID, OPEN, RESULTS, Ending, Header, Job, Status, ticket_of
 from lensq.jobs.request import ChatRequest
 
 log = logging.getLogger(__name__)
 
-JOB_ID = re.compile(r"job_[0-9a-f]{32}")
 EXPIRED = Problem(code="job_expired", message="no worker finished the job before its deadline")
 
 
@@ -85,12 +84,12 @@ class Jobs:
     def list(self, tenant: str, after: str = "") -> Iterator[Job]:
         """A tenant's jobs in order of id. Open ones are listed first, so none slips between."""
         folders = (f"{OPEN}/{tenant}", f"{RESULTS}/{tenant}")
-        listings = (self.store.list(folder, f"{folder}/{after}") for folder in folders)
-        ids = heapq.merge(*((entry.key.rpartition("/")[2] for entry in x) for x in listings))
-        for job_id, _ in groupby(ids):
-            found = self._state(ticket_of(tenant, job_id))
-            if found and not _is_deleted(found):
-                yield self._view_of(found)
+        listings = (records.tickets_in(self.store, x, f"{x}/{after}") for x in folders)
+        for ticket, _ in groupby(heapq.merge(*listings), key=itemgetter(0)):
+            with skipping_unreadable(ticket):
+                found = self._state(ticket)
+                if found and not _is_deleted(found):
+                    yield self._view_of(found)
 
     def cancel(self, tenant: str, job_id: str) -> Job:
         """A job that has ended stays as it is."""
@@ -213,3 +212,11 @@ def _redis_may_fail() -> Iterator[None]:
         yield
     except QueueError as error:
         log.warning("Redis did not answer: %s", error)
+
+
+@contextmanager
+def skipping_unreadable(ticket: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        log.error("the record of %s is damaged, or from a newer lensq", ticket)

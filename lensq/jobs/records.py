@@ -4,15 +4,19 @@
 `results/<ticket>` is an `Ending`. It is written once, and replaced only by a tombstone.
 """
 
+import re
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import BaseModel
 
+from lensq.infra.store import Store
 from lensq.jobs.completion import ChatCompletion
 from lensq.jobs.errors import Problem
 from lensq.jobs.request import ChatRequest, Metadata
 
 OPEN, RESULTS = "open", "results"
+JOB_ID = re.compile(r"job_[0-9a-f]{32}")
 HEADER_BYTES = 64 * 1024  # enough for the largest metadata, fully escaped
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
@@ -20,6 +24,14 @@ Status = Literal["queued", "running", "completed", "failed", "cancelled", "expir
 
 def ticket_of(tenant: str, job_id: str) -> str:
     return f"{tenant}/{job_id}"
+
+
+def tickets_in(store: Store, folder: str, after: str = "") -> Iterator[tuple[str, float]]:
+    """With the time that each was written. Whatever else lies in the folder is not ours."""
+    for entry in store.list(folder, after):
+        ticket = entry.key.partition("/")[2]
+        if JOB_ID.fullmatch(ticket.partition("/")[2]):
+            yield ticket, entry.modified
 
 
 class Header(BaseModel):

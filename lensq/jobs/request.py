@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Detail = Literal["low", "auto", "high"]
+MaxPixels = Annotated[int | None, Field(ge=1, le=2**31)]
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
     Field(max_length=16),
@@ -18,7 +19,9 @@ _NEUTRAL: dict[str, Any] = {
     "presence_penalty": 0,
     "logit_bias": {},
     "response_format": {"type": "text"},
+    "store": False,
     "tools": [],
+    "tool_choice": "none",
     "tool_calls": [],
     "annotations": [],
 }
@@ -48,6 +51,7 @@ class ImageUrl(_Shape):
 class ImageUrlPart(_Shape):
     type: Literal["image_url"]
     image_url: ImageUrl
+    max_pixels: MaxPixels = None
 
 
 class ChatMessage(_Shape):
@@ -73,6 +77,7 @@ class ChatRequest(_Shape):
     stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field([], max_length=16)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
+    max_pixels: MaxPixels = None
     ignore_eos: bool = False
     return_token_ids: bool = False
     metadata: Metadata = {}

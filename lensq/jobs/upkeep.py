@@ -1,14 +1,11 @@
 """Recovery and retention. Both are safe to run at any time, from any number of processes."""
 
-import logging
 import time
 from itertools import islice
 
-from lensq.infra.folder_store import DRAFTS
-from lensq.jobs.life import Jobs
-from lensq.jobs.records import OPEN, RESULTS
-
-log = logging.getLogger(__name__)
+from lensq.infra.folder_store import DRAFT_KEY, DRAFTS
+from lensq.jobs.life import Jobs, skipping_unreadable
+from lensq.jobs.records import OPEN, RESULTS, tickets_in
 
 PAGE = 1000
 
@@ -18,15 +15,13 @@ def recover(jobs: Jobs) -> None:
 
     The cost follows open work, not history.
     """
-    entries = jobs.store.list(OPEN)
-    while page := {x.key.removeprefix(f"{OPEN}/"): x.modified for x in islice(entries, PAGE)}:
+    tickets = tickets_in(jobs.store, OPEN)
+    while page := dict(islice(tickets, PAGE)):
         overdue = time.time() - jobs.settings.deadline_seconds
         due = {ticket for ticket, modified in page.items() if modified < overdue}
         for ticket in sorted(due.union(jobs.queue.unknown(list(page))), key=page.__getitem__):
-            try:
+            with skipping_unreadable(ticket):
                 jobs.resume(ticket)
-            except ValueError:
-                log.error("the record of %s is damaged, or from a newer lensq", ticket)
     for model in jobs.settings.models:
         jobs.queue.forget_workers(model)
 
@@ -36,10 +31,9 @@ def sweep(jobs: Jobs) -> None:
     store, settings = jobs.store, jobs.settings
     # A worker may commit until the deadline, and only a stored ending would stop it.
     cutoff = time.time() - settings.deadline_seconds - settings.retention_seconds
-    for entry in store.list(RESULTS):
-        opened = f"{OPEN}/{entry.key.removeprefix(f'{RESULTS}/')}"
-        if entry.modified < cutoff and store.get(opened, first=1) is None:
-            store.delete(entry.key)
+    for ticket, modified in tickets_in(store, RESULTS):
+        if modified < cutoff and store.get(f"{OPEN}/{ticket}", first=1) is None:
+            store.delete(f"{RESULTS}/{ticket}")
     for entry in store.list(DRAFTS):
-        if entry.modified < cutoff:
+        if entry.modified < cutoff and DRAFT_KEY.fullmatch(entry.key):
             store.delete(entry.key)

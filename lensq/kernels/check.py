@@ -66,13 +66,11 @@ class Cases:
     def awq_linear(self) -> Run:
         inputs, outputs, group = self._shapes.awq
         words, zeros = (
-            torch.randint(-(2**31), 2**31, (rows, outputs // 8), generator=self._generator)
+            torch.randint(-(2**31), 2**31, (rows, outputs // 8), generator=self._generator).int()
             for rows in (inputs, inputs // group)
         )
         scales = self._draw(inputs // group, outputs).abs() * inputs**-0.5 / 4
-        weight = AwqWeight(
-            *(x.to(self._device, torch.int32) for x in (words, zeros)), scales.half()
-        )
+        weight = AwqWeight(words.to(self._device), zeros.to(self._device), scales.half())
         bias = self._draw(outputs)
         steps = [self._draw(tokens, inputs) for tokens in self._shapes.awq_tokens]
         return lambda kernels: [

@@ -6,12 +6,14 @@ The child's standard output is a socket, which carries pickles both ways, each a
 import asyncio
 import os
 import pickle
+import signal
 import socket
 import struct
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
+from lensq.engine.request import ModelError
 from lensq.infra.processes import Tethered, python_module
 
 _LENGTH = struct.Struct("Q")
@@ -30,6 +32,10 @@ class Child:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+
+    @property
+    def gone(self) -> bool:
+        return self._reader.at_eof() or self._writer.is_closing()
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():  # else the next `receive` reports it
@@ -77,6 +83,18 @@ class Parent:
         self._socket = socket.socket(fileno=os.dup(1))
         os.dup2(2, 1)  # whatever a library prints must not land on the line
         self._incoming = self._socket.makefile("rb")
+        # An init system may signal every process, but the worker needs us during its grace time.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    @contextmanager
+    def loading(self, model: str) -> Iterator[None]:
+        """Whatever goes wrong in this block is reported to the worker, and ends this process."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{model} could not be loaded: {type(error).__name__}: {error}"
+            self.send(WorkerError(str(error) if isinstance(error, ModelError) else cause))
+            os._exit(1)
 
     def send(self, message: object) -> None:
         try:

@@ -16,6 +16,7 @@ from lensq.workers.preparers import STRIKES
 log = logging.getLogger(__name__)
 
 STEP_SECONDS = 600
+CPU_SLOWNESS = 12  # a few cores can need most of an hour for one large image
 
 
 @dataclass
@@ -54,10 +55,11 @@ class EngineLink:
                 if not self.loaded.done():
                     self.loaded.set_result(loaded)
                 self._child = child
+                patience = STEP_SECONDS * (CPU_SLOWNESS if loaded.device == "cpu" else 1)
                 try:
                     self._send()
                     while True:
-                        for outcome in await child.receive(STEP_SECONDS):
+                        for outcome in await child.receive(patience):
                             self._settle(outcome)
                 except ChildLostError as error:
                     log.warning("the engine %s with %d jobs; restarting", error, len(self._sent))

@@ -9,9 +9,9 @@ import torch
 
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.engine import Engine
-from lensq.engine.request import Answer, Failure, ModelError, Request, RequestError
+from lensq.engine.request import Answer, Failure, Request, RequestError
 from lensq.infra.processes import usable_cores
-from lensq.workers.child import Parent, WorkerError
+from lensq.workers.child import Parent
 from lensq.workers.model_choice import Loaded, ModelChoice
 
 IDLE_SECONDS = 5  # an idle engine reports this often, so that silence always means trouble
@@ -23,12 +23,9 @@ def main() -> None:
     parent = Parent()
     choice: ModelChoice = parent.receive()
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-    try:
+    with parent.loading(choice.model):
         checkpoint = Checkpoint(*choice.source)
         engine = Engine(checkpoint, choice.options)
-    except ModelError as error:
-        parent.send(WorkerError(str(error)))
-        return
     gc.freeze()  # so that a full collection does not walk everything torch imported
     hardware = engine.hardware
     dtype = str(hardware.dtype).removeprefix("torch.")

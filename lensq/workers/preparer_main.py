@@ -4,10 +4,10 @@ import logging
 
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.prompter import Prompter
-from lensq.engine.request import ModelError, Prompt, RequestError
+from lensq.engine.request import Prompt, RequestError
 from lensq.jobs.errors import JobError
 from lensq.jobs.request import ChatRequest
-from lensq.workers.child import Parent, WorkerError
+from lensq.workers.child import Parent
 from lensq.workers.translate import messages_of
 
 log = logging.getLogger(__name__)
@@ -15,11 +15,9 @@ log = logging.getLogger(__name__)
 
 def main() -> None:
     parent = Parent()
-    try:
-        prompter = Prompter(Checkpoint(*parent.receive().source))
-    except ModelError as error:
-        parent.send(WorkerError(str(error)))
-        return
+    choice = parent.receive()
+    with parent.loading(choice.model):
+        prompter = Prompter(Checkpoint(*choice.source))
     parent.send("ready")
     while True:
         parent.send(prepare(prompter, *parent.receive()))

@@ -49,6 +49,9 @@ class Preparers:
     async def _carry_out(self, child: Child, order: _Order) -> None:
         if order.outcome.cancelled():
             return
+        if child.gone:
+            self._orders.put_nowait(order)
+            raise ChildLostError("ended while it was idle")
         child.send((order.request, order.images))
         try:
             _settle(order, await child.receive(PREPARE_SECONDS))

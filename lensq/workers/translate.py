@@ -21,7 +21,8 @@ def messages_of(request: ChatRequest, images: list[bytes]) -> Iterator[Message]:
                 continue
             place, data = next(pending)
             try:
-                yield ImagePart(open_image(data), part.image_url.detail)
+                most = part.max_pixels or request.max_pixels
+                yield ImagePart(open_image(data), part.image_url.detail, most)
             except JobError as error:
                 raise error.at(place) if len(images) > 1 else error from None
 

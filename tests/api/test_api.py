@@ -9,10 +9,9 @@ from contextlib import ExitStack
 import httpx2
 import openai
 import pytest
-import uvicorn
 
 from lensq.api import inputs, waiting
-from lensq.api.app import create_app
+from lensq.api.app import Server
 from lensq.infra.settings import Settings
 from lensq.jobs.life import Jobs
 from tests.waiting import eventually
@@ -28,15 +27,15 @@ def serve(tmp_path, redis_url):
 
         def serve(**settings):
             defaults = {"store": str(tmp_path), "redis_url": redis_url, "models": ["a/b@r1", "c"]}
-            app = create_app(Jobs.connect(Settings(**defaults | settings)))
+            server = Server(Jobs.connect(Settings(**defaults | settings)))
             listener = socket.create_server(("127.0.0.1", 0))
-            server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()
             stack.callback(thread.join)
             stack.callback(setattr, server, "should_exit", True)
             url, key = f"http://127.0.0.1:{listener.getsockname()[1]}", "Bearer acme-key"
             client = httpx2.Client(base_url=url, headers={"Authorization": key}, timeout=30)
+            client.server = server
             return stack.enter_context(client)
 
         yield serve
@@ -145,6 +144,23 @@ def test_hanging_up_on_a_chat_completion_cancels_it_unless_it_has_a_key(api, key
         api.post("/v1/chat/completions", json=HI, headers=key, timeout=1)
     [job] = eventually(lambda: listed(api))
     assert api.get(f"/v1/jobs/{job['id']}", headers={"Prefer": "wait=1"}).json()["status"] == status
+
+
+def test_an_api_that_stops_answers_those_who_wait(api, tmp_path):
+    with ThreadPoolExecutor(2) as threads:
+        job = threads.submit(api.post, "/v1/jobs", json=HI, headers={"Prefer": "wait=600"})
+        chat = threads.submit(api.post, "/v1/chat/completions", json=HI)
+        eventually(lambda: len(listed(api)) == 2)
+        api.server.should_exit = True
+    assert (job.result().status_code, refusal(chat.result())) == (202, (503, "api_stopping"))
+    assert [path.name for path in tmp_path.glob("open/*/*")] == [job.result().json()["id"]]
+
+
+def test_the_openapi_document_describes_the_request(api):
+    document = api.get("/openapi.json").json()
+    body = document["paths"]["/v1/jobs"]["post"]["requestBody"]["content"]["application/json"]
+    name = body["schema"]["properties"]["messages"]["items"]["$ref"].rpartition("/")[2]
+    assert document["components"]["schemas"][name]["required"] == ["role", "content"]
 
 
 def test_the_sdk_lists_models_and_gets_its_own_errors(api):

@@ -2,9 +2,11 @@ import base64
 from urllib.parse import quote, quote_from_bytes
 
 import pytest
+from botocore.awsrequest import AWSResponse
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lensq.infra import s3 as s3_module
 from lensq.infra.settings import LOCAL_TENANT, Settings
 from lensq.jobs import image_sources
 from lensq.jobs.errors import JobError
@@ -96,3 +98,19 @@ def test_s3_objects_are_fetched_up_to_the_limit(s3, bucket, monkeypatch):
     ]:
         with pytest.raises(JobError, match=cause):
             fetch(url)
+
+
+@pytest.mark.parametrize("failures", [3, 4])
+def test_a_failing_s3_is_tried_a_few_times_and_then_named(s3, bucket, monkeypatch, failures):
+    s3.put_object(Bucket=bucket, Key="a", Body=b"x")
+    monkeypatch.setattr(image_sources, "RETRY_SECONDS", (0, 0, 0))
+    answer = {"Error": {"Code": "ExpiredToken"}, "ResponseMetadata": {"HTTPStatusCode": 400}}
+    answers = [(AWSResponse("", 400, {}, None), answer)] * failures
+    with s3_module.s3() as client:
+        client.meta.events.register(
+            "before-call.s3.GetObject", lambda **_: answers.pop() if answers else None
+        )
+    if failures > 3:
+        with pytest.raises(JobError, match="ExpiredToken"):
+            fetch(f"s3://{bucket}/a")
+    assert fetch(f"s3://{bucket}/a") == b"x"

@@ -105,7 +105,7 @@ def test_the_largest_metadata_can_be_read_back(jobs):
 def test_recovery_puts_back_what_redis_lost_and_only_that(jobs, redis_url):
     ids = [jobs.submit("t", request()).id for _ in range(3)]
     jobs.cancel("t", ids.pop())
-    jobs.store.put("open/t/damaged", b"not a record")
+    jobs.store.put(f"open/t/job_{'0' * 32}", b"not a record")
     redis.Redis.from_url(redis_url).flushall()
     for _ in range(2):
         recover(jobs)
@@ -187,13 +187,28 @@ def test_retention_removes_old_results_but_none_of_open_work(tmp_path, redis_url
     jobs = connect(tmp_path, redis_url, deadline_seconds=100, retention_seconds=100)
     old, recent, unclosed = (jobs.cancel("t", jobs.submit("t", request()).id).id for _ in range(3))
     jobs.store.put(f"open/t/{unclosed}", b"{}")
-    jobs.store.put("drafts/left-by-a-kill", b"")
+    draft = f"drafts/lensq-{'0' * 32}"
+    jobs.store.put(draft, b"")
     ages = {f"results/t/{old}": 210, f"results/t/{recent}": 190, f"results/t/{unclosed}": 210}
-    for key, age in (ages | {"drafts/left-by-a-kill": 210}).items():
+    for key, age in (ages | {draft: 210}).items():
         os.utime(tmp_path / key, (time.time() - age,) * 2)
     sweep(jobs)
     assert stored(jobs, "results") == sorted(f"results/t/{x}" for x in (recent, unclosed))
     assert stored(jobs, "drafts") == []
+
+
+def test_other_files_in_the_stores_folder_are_left_alone(tmp_path, redis_url):
+    jobs = connect(tmp_path, redis_url)
+    theirs = ["results/t/.DS_Store", "results/2025/run.csv", "drafts/thesis.docx", "open/t/a.txt"]
+    for key in theirs:
+        jobs.store.put(key, b"precious")
+        os.utime(tmp_path / key, (0, 0))
+    jobs.store.put(f"results/t/job_{'0' * 32}", b"damaged")
+    job = jobs.submit("t", request())
+    recover(jobs)
+    sweep(jobs)
+    assert list(jobs.list("t")) == [job]
+    assert [jobs.store.get(key) for key in theirs] == [b"precious"] * len(theirs)
 
 
 def test_records_of_format_1_open(tmp_path, redis_url):

@@ -54,6 +54,12 @@ def test_attention_agrees_on_any_mix_of_lengths(dtype, stretches, segments):
     assert_agrees(shapes, dtype, ("rope_and_store", "paged_attention", "tower_attention"))
 
 
+@both_dtypes
+@pytest.mark.parametrize("awq", [(256, 128, 32), (128, 64, 64), (128, 72, 128)])
+def test_the_packed_product_agrees_at_each_group_size(dtype, awq):
+    assert_agrees(replace(TUNED, awq=awq), dtype, ("awq_linear",))
+
+
 def test_the_gated_activation_holds_far_from_zero():
     gate = torch.tensor([-1e9, -200, -88, -20, 0, 20, 200, 1e9]).repeat(2)
     gate_up = torch.cat([gate, torch.ones(16)])[None]
@@ -75,7 +81,7 @@ def test_a_chip_without_avx512_or_bfloat16_gets_right_answers():
     ]
 
 
-@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name != "linear"])
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if not name.endswith("linear")])
 def test_the_check_notices_one_wrong_element(operation):
     def spoiled(self, *arguments):
         result = getattr(Kernels, operation)(self, *arguments)

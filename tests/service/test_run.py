@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from tests.waiting import eventually
 
 @pytest.fixture
 def options(tiny, tmp_path):
-    return ["--model", tiny, "--dtype", "float32", "--data-dir", tmp_path / "data"]
+    return ["--model", tiny, "--dtype", "float32", "--data-dir", tmp_path]
 
 
 def lines_of(text):
@@ -77,21 +78,28 @@ def test_an_interrupted_run_keeps_what_finished_leaves_no_process_and_resumes(tm
     assert int(err.split(" from an earlier run")[0].split()[-1]) >= done
 
 
-def test_a_run_that_cannot_start_says_why_and_spoils_no_file(tmp_path, options):
+def test_a_run_that_cannot_start_says_why_and_spoils_no_file(tiny, tmp_path, options):
+    line = '{"input": "a.png", "text": "", "error": null, "finish_reason": "stop"}\n'
     (photo := tmp_path / "a.png").write_bytes(Picture(8, 8).png())
-    (earlier := tmp_path / "out.jsonl").write_text('{"input": "a.png"}\n')
+    (earlier := tmp_path / "out.jsonl").write_text(line)
+    (theirs := tmp_path / "pairs.jsonl").write_text('{"input": "a", "output": "b"}\n')
     (empty := tmp_path / "empty").mkdir()
+    broken = shutil.copytree(tiny, tmp_path / "model", ignore=lambda *_: ["tokenizer.json"])
     for arguments, cause in [
         ([empty], "there are no files"),
+        (["phots", "-o", earlier], "no such file or folder as phots"),
+        (["https://example.invalid/a.png"], "not a file, a folder or an s3:// URL"),
+        ([photo, "--prompt", "\udcff"], "--prompt"),
+        ([photo, "-o", theirs], "not an earlier output"),
         ([photo, "-o", photo], "not an earlier output"),
         ([photo, "-o", tmp_path / "out.csv"], "not CSV"),
-        ([photo, "-o", earlier, "--model", empty], "no config.json"),
+        ([photo, "-o", earlier, "--model", broken], "could not be loaded: "),
     ]:
         code, _, err = lensq("run", *options, *arguments)
         assert (code, cause in err) == (2, True), err
     assert (photo.read_bytes(), earlier.read_text()) == (
         Picture(8, 8).png(),
-        '{"input": "a.png"}\n',
+        line,
     )
 
 

@@ -5,6 +5,7 @@ import time
 
 from lensq.engine.request import Failure
 from lensq.workers.child import Parent
+from lensq.workers.model_choice import Loaded
 
 
 def obey(word):
@@ -18,7 +19,7 @@ if __name__ == "__main__":
     parent = Parent()
     parent.receive()
     print("noise that must not land on the line", flush=True)
-    parent.send("ready")
+    parent.send(Loaded("cuda:0", "", "", 1))
     while True:
         order = parent.receive()
         if isinstance(order, tuple):

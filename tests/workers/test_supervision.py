@@ -11,6 +11,7 @@ from lensq.workers import child, engine_link, preparers
 from lensq.workers.model_choice import ModelChoice
 from lensq.workers.pipeline import Row, open_pipeline
 from tests.samples import TOKENS, Picture, ask, reference
+from tests.waiting import alive, eventually
 
 
 @pytest.fixture
@@ -65,6 +66,24 @@ def test_a_job_that_brings_the_engine_down_twice_alone_fails_alone(starts, word,
     assert len(starts) == 4  # it died once in company and twice alone
 
 
+def test_a_preparer_that_died_while_idle_costs_the_next_job_nothing(starts, monkeypatch):
+    monkeypatch.setattr(preparers, "STRIKES", 1)
+
+    async def scenario():
+        pool = preparers.Preparers(ModelChoice(""))
+
+        async def after_a_kill():
+            await pool.ready.wait()
+            [idle] = [x for x in psutil.Process().children() if "fragile" in "".join(x.cmdline())]
+            idle.kill()
+            await asyncio.to_thread(eventually, lambda: not alive(idle))
+            return await pool.prepare("a", [])
+
+        return await beside(pool.keep_one_running(), [after_a_kill()])
+
+    assert (asyncio.run(scenario()), len(starts)) == (["a"], 2)
+
+
 class Kept:
     def __init__(self, picture, tokens=TOKENS):
         self.picture, self.tokens, self.outcome = picture, tokens, None
@@ -90,7 +109,7 @@ def test_the_real_pipeline_survives_killed_children_and_drops_cancelled_rows(tin
                 await asyncio.sleep(0.005)
             tasks.pop().cancel()
             for process in psutil.Process().children():
-                if process.cmdline()[-1].endswith("_main"):
+                if "".join(process.cmdline()).endswith("_main"):
                     process.kill()
             await asyncio.gather(*tasks)
             rows.insert(3, Kept(Picture(60, 60, 9, "low")))

@@ -1,14 +1,18 @@
 """The language model that every family shares."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from lensq.engine.models.rope import Rope, RopeConfig
 from lensq.engine.models.weights import Weights
 from lensq.engine.request import ModelError
 from lensq.kernels.layout import Pages, cache_shape
+from lensq.kernels.reference import Linear
 
 
 @dataclass(frozen=True)
@@ -22,29 +26,32 @@ class DecoderConfig:
     vocabulary: int
     context: int
     eps: float
-    rope_theta: float
+    rope: RopeConfig
     tied: bool
+    qkv_bias: bool = False
+    head_norms: bool = False  # queries and keys are normalised before RoPE
+    stored_joined: bool = False  # as qkv_proj and gate_up_proj
 
     @classmethod
     def of(cls, text: Any, tied: bool) -> Self:
         """From a Llama-style config of transformers."""
-        rope = text.rope_parameters
-        if (rope["rope_type"], text.hidden_act) != ("default", "silu"):
-            raise ModelError(
-                f"the decoder has {rope['rope_type']} RoPE and {text.hidden_act}; "
-                "lensq supports default RoPE and silu"
-            )
+        context = text.max_position_embeddings
+        if text.hidden_act != "silu":
+            raise ModelError(f"the decoder has {text.hidden_act}; lensq supports silu")
+        if (getattr(text, "sliding_window", None) or context) < context:
+            raise ModelError("the decoder has a sliding window; lensq supports full attention")
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return cls(
             width=text.hidden_size,
             inner=text.intermediate_size,
             layers=text.num_hidden_layers,
             heads=text.num_attention_heads,
             kv_heads=text.num_key_value_heads,
-            head_size=text.head_dim,
+            head_size=head_size,
             vocabulary=text.vocab_size,
-            context=text.max_position_embeddings,
+            context=context,
             eps=text.rms_norm_eps,
-            rope_theta=rope["rope_theta"],
+            rope=RopeConfig.of(text, head_size),
             tied=tied,
         )
 
@@ -52,16 +59,33 @@ class DecoderConfig:
         return (self.layers, *cache_shape(blocks, self.kv_heads, self.head_size))
 
 
+@dataclass(frozen=True)
+class ImageRows:
+    """The encoder's rows for a step. Level 0 takes the place of embeddings; level n, where a
+    family has more, is added to the stream before layer n."""
+
+    targets: Tensor  # [rows], among the step's tokens
+    levels: Tensor  # [rows, levels, width]
+
+
 class Layer:
     def __init__(self, config: DecoderConfig, weights: Weights) -> None:
-        width, inner = config.width, config.inner
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        width, inner, size = config.width, config.inner, config.head_size
+        queries, keys = config.heads * size, config.kv_heads * size
+        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        gate_up = {"gate_proj": inner, "up_proj": inner}
+        if config.stored_joined:
+            qkv, gate_up = {"qkv_proj": queries + 2 * keys}, {"gate_up_proj": 2 * inner}
         attention, mlp = weights.under("self_attn"), weights.under("mlp")
         self.attention_norm = weights.take("input_layernorm.weight", width)
-        self.qkv = attention.linear({"q_proj": queries, "k_proj": keys, "v_proj": keys}, width)
+        self.qkv = attention.linear(qkv, width, config.qkv_bias)
+        self.head_norms = None
+        if config.head_norms:
+            q_norm, k_norm = (attention.take(f"{x}_norm.weight", size) for x in "qk")
+            self.head_norms = torch.stack([q_norm] * config.heads + [k_norm] * config.kv_heads)
         self.out = attention.linear({"o_proj": width}, queries)
         self.mlp_norm = weights.take("post_attention_layernorm.weight", width)
-        self.gate_up = mlp.linear({"gate_proj": inner, "up_proj": inner}, width)
+        self.gate_up = mlp.linear(gate_up, width)
         self.down = mlp.linear({"down_proj": width}, inner)
 
 
@@ -69,31 +93,41 @@ class Decoder:
     def __init__(self, config: DecoderConfig, body: Weights, head: Weights) -> None:
         self.config = config
         self._kernels = body.kernels
+        self._rope = Rope(config.rope, body.device)
         self._embeddings = body.take("embed_tokens.weight", config.vocabulary, config.width)
         self._layers = [Layer(config, body.under(f"layers.{n}")) for n in range(config.layers)]
         self._norm = body.take("norm.weight", config.width)
         if config.tied:
             head.skip("lm_head.weight")
-            self._head = self._kernels.linear(self._embeddings)
+            # Not packed for speed, which would make a second copy of the table.
+            self._head: Linear = partial(F.linear, weight=self._embeddings)
         else:
             self._head = head.linear({"lm_head": config.vocabulary}, config.width)
-        exponents = torch.arange(0, config.head_size, 2) / config.head_size
-        self._frequencies = (1 / config.rope_theta**exponents).to(body.device)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self._embeddings.index_select(0, token_ids)
-
-    def forward(self, x: Tensor, positions: Tensor, cache: Tensor, pages: Pages) -> Tensor:
-        """From embeddings [tokens, width] to the logits after each sequence's last token."""
+    def __call__(
+        self,
+        token_ids: Tensor,
+        places: Tensor,
+        pages: Pages,
+        cache: Tensor,
+        images: ImageRows | None = None,
+    ) -> Tensor:
+        """The logits after each sequence's last token: [sequences, vocabulary]."""
         kernels, eps = self._kernels, self.config.eps
-        angles = positions[:, None] * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = self._rope(places)
+        x = self._embeddings.index_select(0, token_ids)  # [tokens, width]
+        if images:
+            x[images.targets] = images.levels[:, 0]
         residual = torch.zeros_like(x, dtype=torch.float32)
-        for layer, layer_cache in zip(self._layers, cache, strict=True):
+        for n, layer in enumerate(self._layers):
+            if images and 0 < n < images.levels.shape[1]:
+                residual[images.targets] += images.levels[:, n]
             x = kernels.add_rms_norm(residual, x, layer.attention_norm, eps)
             qkv = layer.qkv(x).view(x.shape[0], -1, self.config.head_size)
-            queries = kernels.rope_and_store(qkv, cos, sin, layer_cache, pages.slots)
-            x = kernels.paged_attention(queries, layer_cache, pages).flatten(1)
+            if layer.head_norms is not None:
+                qkv = kernels.norm_heads(qkv, layer.head_norms, eps)
+            queries = kernels.rope_and_store(qkv, cos, sin, cache[n], pages.slots)
+            x = kernels.paged_attention(queries, cache[n], pages).flatten(1)
             if layer is self._layers[-1] and pages.longest_query > 1:
                 last = pages.query_starts[1:] - 1  # no other row is read from here on
                 x, residual = x.index_select(0, last), residual.index_select(0, last)

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.models.decoder import Decoder, DecoderConfig
-from lensq.engine.models.family import Encoder, Layout, View
-from lensq.engine.models.siglip import SiglipTower, TowerConfig, group_cells
+from lensq.engine.models.family import Encoder, Family, Layout, View, blank, cut
+from lensq.engine.models.patches import Normaliser, group_cells
+from lensq.engine.models.tower_layer import TowerConfig
+from lensq.engine.models.towers import SiglipTower
 from lensq.engine.models.weights import Weights
 from lensq.engine.request import ImagePart, ModelError
-from lensq.kernels.layout import Segments
 
 EDGE = "<fake_token_around_image>"
 LONGEST_EDGE = 4096
 
 
-class SmolVLM:
+class SmolVLM(Family):
     marker = placeholder = "<image>"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -32,7 +33,7 @@ class SmolVLM:
         self._splits: bool = settings.get("do_image_splitting", True)
         self._resample = Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
         self._mean, self._std = settings["image_mean"], settings["image_std"]
-        self._length = self.tower.positions // self._shuffle**2
+        self._length = (self.tower.side // self._shuffle) ** 2
         if self._tile != config.vision_config.image_size or not settings.get("do_resize", True):
             raise ModelError(f"{checkpoint.name} must resize images to tiles of its tower's size")
 
@@ -43,38 +44,32 @@ class SmolVLM:
         text, views = "", []
         if self._splits and max(image.size) > tile:
             image = image.resize(_stretch(image.size, tile), self._resample)
-            pixels = np.asarray(image)
-            for row, band in enumerate(np.split(pixels, image.height // tile), start=1):
-                for column, cell in enumerate(np.split(band, image.width // tile, axis=1), start=1):
+            for row, band in enumerate(cut(image, image.width // tile, image.height // tile), 1):
+                for column, pixels in enumerate(band, 1):
                     text += f"{EDGE}<row_{row}_col_{column}>{self.placeholder}"
-                    views.append(View(cell.copy(), self._length))
+                    views.append(View(pixels, self._length))
                 text += "\n"
             text += "\n"
         overview = View(np.array(image.resize((tile, tile), self._resample)), self._length)
         return Layout(f"{text}{EDGE}<global-img>{self.placeholder}{EDGE}", [*views, overview])
 
     def largest_view(self) -> View:
-        return View(np.zeros((self._tile, self._tile, 3), np.uint8), self._length)
+        return View(blank(self._tile, self._tile), self._length)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
-        device, patch, positions = weights.device, self.tower.patch, self.tower.positions
-        tower = SiglipTower(self.tower, weights.under("model.vision_model"))
+        normalise = Normaliser(weights, self._mean, self._std)
+        tower, side = SiglipTower(self.tower, weights.under("model.vision_model")), self.tower.side
         project = weights.under("model.connector.modality_projection").linear(
             {"proj": self.decoder.width}, self.tower.width * self._shuffle**2
         )
-        mean, std = (torch.tensor(x * patch**2, device=device) for x in (self._mean, self._std))
-        side = self._tile // patch
+        positions = torch.arange(side * side, device=weights.device)
 
         def encode(views: list[Tensor]) -> list[Tensor]:
             count = len(views)
-            patches = group_cells(torch.stack(views)[:, : side * patch, : side * patch], patch)
-            features = tower(
-                (patches / 255).sub_(mean).div_(std).to(weights.dtype),
-                torch.arange(positions, device=device).repeat(count),
-                Segments.of((positions,) * count, device),
-            )
-            rows = project(group_cells(features.view(count, side, side, -1), self._shuffle))
-            return list(rows.split(self._length))
+            patches = group_cells(normalise(torch.stack(views)), self.tower.patch).flatten(0, 2)
+            features = tower(patches, positions.repeat(count), (side * side,) * count)
+            cells = group_cells(features.view(count, side, side, -1), self._shuffle)
+            return list(project(cells.flatten(0, 2)).split(self._length))
 
         return encode, Decoder(self.decoder, weights.under("model.text_model"), weights)
 

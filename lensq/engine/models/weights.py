@@ -1,50 +1,66 @@
 """Strict loading: every tensor is asked for by name and shape, and none may be left over."""
 
+import re
+from collections.abc import Callable, Mapping
 from copy import copy
-from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
+import torch.nn.functional as F
 from torch import Tensor
 
 from lensq.engine.request import ModelError
+from lensq.kernels.awq import AwqWeight
 from lensq.kernels.reference import Activation, Kernels, Linear
+
+Tensors = Mapping[str, Callable[[], Tensor]]  # each is read when it is called
+BUFFERS = (".position_ids", ".inv_freq")  # older checkpoints store these, but they are no weights
 
 
 class Weights:
     """A checkpoint's tensors under a name prefix. Each goes to the device as it is taken."""
 
     def __init__(
-        self, files: list[Path], kernels: Kernels, device: torch.device, dtype: torch.dtype
+        self,
+        tensors: Tensors,
+        kernels: Kernels,
+        device: torch.device,
+        dtype: torch.dtype,
+        awq_group: int | None = None,
     ) -> None:
         self.kernels, self.device, self.dtype = kernels, device, dtype
+        self._awq_group = awq_group
         self._prefix = ""
-        self._untaken: dict[str, Path] = {}
-        for path in files:
-            try:
-                self._untaken |= dict.fromkeys(safe_open(path, "pt").keys(), path)
-            except SafetensorError as error:
-                raise ModelError(f"{path} is damaged: {error}") from error
+        self._untaken = {name: read for name, read in tensors.items() if not name.endswith(BUFFERS)}
 
     def under(self, prefix: str) -> Self:
         inner = copy(self)
         inner._prefix = f"{self._prefix}{prefix}."
         return inner
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def rename(self, start: str, replacement: str) -> None:
+        """Accept another spelling of the names that begin with the pattern `start`."""
+        for name in [name for name in self._untaken if re.match(start, name)]:
+            self._untaken[re.sub(start, replacement, name, count=1)] = self._untaken.pop(name)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        read = self._untaken.get(self._prefix + name)
+        return tuple(read().shape) if read else ()
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         name = self._prefix + name
         if name not in self._untaken:
             raise ModelError(f"the checkpoint has no tensor {name}")
-        # The file is mapped for one tensor at a time, so its pages do not stay in our memory.
-        tensor: Tensor = safe_open(self._untaken.pop(name), "pt").get_tensor(name)
+        tensor = self._untaken.pop(name)()
         if tensor.shape != shape:
             raise ModelError(f"{name} has shape {tuple(tensor.shape)}; its config implies {shape}")
-        return tensor.to(self.device, self.dtype, copy=True)
+        return tensor.to(self.device, dtype or self.dtype, copy=True)
 
-    def skip(self, name: str) -> None:
-        """Account for a tensor that some checkpoints hold and the model does not use."""
-        self._untaken.pop(self._prefix + name, None)
+    def skip(self, start: str) -> None:
+        """Account for tensors that checkpoints may hold and the model does not use."""
+        for name in [name for name in self._untaken if name.startswith(self._prefix + start)]:
+            del self._untaken[name]
 
     def linear(
         self,
@@ -52,13 +68,24 @@ class Weights:
         inputs: int,
         bias: bool = False,
         activation: Activation | None = None,
+        padding: tuple[int, int] = (0, 0),
     ) -> Linear:
-        """The named layers, which share an input, as one product with outputs side by side."""
-        weights = [self.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return self.kernels.linear(
-            torch.cat(weights), torch.cat(biases) if bias else None, activation
-        )
+        """The named layers, which share an input, as one product with outputs side by side.
+
+        `padding` adds so many inputs, and outputs of each layer, that count for nothing.
+        """
+        joined_bias = None
+        if bias:
+            biases = [self.take(f"{name}.bias", size) for name, size in outputs.items()]
+            joined_bias = torch.cat([F.pad(part, (0, padding[1])) for part in biases])
+        packed = self._awq_group and self.shape(f"{next(iter(outputs))}.qweight")
+        if packed and not activation and not any(padding):
+            return self.kernels.awq_linear(self._packed(outputs, inputs), joined_bias)
+        parts = [self.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        if any(padding):
+            parts = [F.pad(part, (0, padding[0], 0, padding[1])) for part in parts]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return self.kernels.linear(weight, joined_bias, activation)
 
     def finish(self) -> None:
         if self._untaken:
@@ -66,3 +93,16 @@ class Weights:
                 f"the checkpoint has {len(self._untaken)} tensors that its architecture does not "
                 f"use, such as {min(self._untaken)}"
             )
+
+    def _packed(self, outputs: dict[str, int], inputs: int) -> AwqWeight:
+        def joined(part: str, rows: int, per_column: int, dtype: torch.dtype) -> Tensor:
+            sizes = {f"{name}.{part}": size // per_column for name, size in outputs.items()}
+            return torch.cat([self.take(x, rows, n, dtype=dtype) for x, n in sizes.items()], dim=1)
+
+        assert self._awq_group
+        groups = inputs // self._awq_group
+        return AwqWeight(
+            words=joined("qweight", inputs, 8, torch.int32),
+            zeros=joined("qzeros", groups, 8, torch.int32),
+            scales=joined("scales", groups, 1, torch.float16),
+        )

@@ -3,13 +3,16 @@
 import numba
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lensq.kernels.cpu import decode_attention, rowwise, tiled_attention
+from lensq.kernels.awq import AwqWeight
+from lensq.kernels.cpu import awq_product, decode_attention, rowwise, tiled_attention
 from lensq.kernels.cpu.compiling import Array
-from lensq.kernels.cpu.vectors import LANES
+from lensq.kernels.cpu.products import ROWS
+from lensq.kernels.cpu.vectors import LANES, WIDE
 from lensq.kernels.layout import Pages, Segments
-from lensq.kernels.reference import Activation, Kernels, Linear
+from lensq.kernels.reference import QUICK_GELU_SLOPE, Activation, Kernels, Linear
 
 _FUSED: dict[Activation | None, tuple[str, str]] = {
     None: ("none", ""),
@@ -31,12 +34,33 @@ class CpuKernels(Kernels):
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
-        if not _onednn_packs(weight.dtype):
+        if activation == "quick_gelu" and _covers(weight.T, LANES):
+            plain = self.linear(weight, bias)
+            return lambda x: _quick_gelu(plain(x))
+        if activation not in _FUSED or not _onednn_packs(weight.dtype):
             return super().linear(weight, bias, activation)
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
         product = torch.ops.mkldnn._linear_pointwise.default
         name, algorithm = _FUSED[activation]
         return lambda x: product(x, packed, bias, name, [], algorithm)
+
+    def awq_linear(self, weight: AwqWeight, bias: Tensor | None = None) -> Linear:
+        outputs = weight.scales.shape[1]
+        if outputs % WIDE:
+            return super().awq_linear(weight, bias)
+        panels = [
+            part.unflatten(1, (outputs // WIDE, -1)).transpose(0, 1).contiguous().numpy()
+            for part in (weight.words, weight.zeros, weight.scales.float())
+        ]
+        added = (torch.zeros(outputs) if bias is None else bias.float()).numpy()
+
+        def product(x: Tensor) -> Tensor:
+            padded = F.pad(x.float() if x.dtype == torch.float16 else x, (0, 0, 0, -len(x) % ROWS))
+            out = padded.new_empty(len(x), outputs)
+            awq_product.product(_words(padded), *panels, added, _values(out), self._threads)
+            return out.to(x.dtype)
+
+        return product
 
     def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
         if not _covers(update, LANES):
@@ -58,8 +82,20 @@ class CpuKernels(Kernels):
         if not _covers(gate_up, 2 * LANES):
             return super().gated_silu(gate_up)
         out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        rowwise.gated_silu(_values(gate_up), _values(out))
+        rowwise.swish(_values(gate_up), 1.0, _values(out))
         return out
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> Tensor:
+        if not _covers(qkv, LANES):
+            return super().norm_heads(qkv, weights, eps)
+        rowwise.norm_heads(_values(qkv), _values(weights), eps)
+        return qkv
+
+    def tower_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if not _covers(qkv, 2 * rowwise.NARROW):
+            return super().tower_rope(qkv, cos, sin)
+        rowwise.tower_rope(*map(_values, (qkv, cos, sin)))
+        return qkv
 
     def rope_and_store(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
@@ -91,7 +127,10 @@ class CpuKernels(Kernels):
     def tower_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments
     ) -> Tensor:
-        if not _covers(queries, tiled_attention.ROWS):
+        if queries.dtype == torch.float16:  # the reference would hold all scores at once
+            q, k, v = torch.stack([queries, keys, values], dim=1).float().unbind(1)
+            return self.tower_attention(q, k, v, segments).half()
+        if not _covers(queries, ROWS):
             return super().tower_attention(queries, keys, values, segments)
         out = queries.new_empty(queries.shape)
         starts = segments.starts.numpy()
@@ -115,6 +154,11 @@ class CpuKernels(Kernels):
             _words(queries), _words(keys), _words(values), tables, starts, contexts, causal,
             queries.shape[-1], _words(out), self._threads,
         )  # fmt: skip
+
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    rowwise.swish(_values(x), QUICK_GELU_SLOPE, _values(x))
+    return x
 
 
 def _covers(x: Tensor, multiple: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange
 
 from lensq.kernels.blocks import BLOCK_TOKENS
-from lensq.kernels.cpu.compiling import Array, kernel
+from lensq.kernels.cpu.compiling import Array, helper, kernel
 from lensq.kernels.cpu.vectors import (
     LANES,
     add_lanes,
@@ -19,6 +19,7 @@ from lensq.kernels.cpu.vectors import (
 )
 
 LOG2_E = math.log2(math.e)
+NARROW = 4  # lanes that divide half of a head of 72
 
 
 @kernel
@@ -45,15 +46,39 @@ def add_norm(
 
 
 @kernel
-def gated_silu(gate_up: Array, out: Array) -> None:
+def norm_heads(qkv: Array, weights: Array, eps: float) -> None:
+    heads, size = weights.shape
+    for token in prange(len(qkv)):
+        for head in range(heads):
+            squares = splat(0.0, LANES)
+            for at in range(0, size, LANES):
+                x = load(qkv, (token, head, at), LANES)
+                squares = add_product(squares, x, x)
+            scale = 1 / np.sqrt(add_lanes(squares) / size + eps)
+            for at in range(0, size, LANES):
+                x = load(qkv, (token, head, at), LANES) * load(weights, (head, at), LANES)
+                store(qkv, (token, head, at), x * scale)
+
+
+@kernel
+def swish(x: Array, slope: float, out: Array) -> None:
+    """x * sigmoid(slope * x). If `x` is twice as wide as `out`, its second half multiplies that."""
     tokens, width = out.shape
     for token in prange(tokens):
         for at in range(0, width, LANES):
-            gate = load(gate_up, (token, at), LANES)
-            decay = exp2(maximum(splat(-80.0, LANES), gate) * -LOG2_E)
-            store(
-                out, (token, at), gate * load(gate_up, (token, width + at), LANES) / (decay + 1.0)
-            )
+            gate = load(x, (token, at), LANES)
+            decay = exp2(maximum(splat(-80.0, LANES), gate * slope) * -LOG2_E)
+            if x.shape[1] > width:
+                gate = gate * load(x, (token, width + at), LANES)
+            store(out, (token, at), gate / (decay + 1.0))
+
+
+@kernel
+def tower_rope(qkv: Array, cos: Array, sin: Array) -> None:
+    for token in prange(len(qkv)):
+        for part in range(2):
+            for head in qkv[token, part]:
+                _rotate(head, cos[token], sin[token], head)
 
 
 @kernel
@@ -61,23 +86,23 @@ def rope_and_store(
     qkv: Array, cos: Array, sin: Array, cache: Array, slots: Array, queries: Array
 ) -> None:
     tokens, heads, size = queries.shape
-    kv_heads, half = cache.shape[2], size // 2
+    kv_heads = cache.shape[2]
     for token in prange(tokens):
         block, offset = slots[token] // BLOCK_TOKENS, slots[token] % BLOCK_TOKENS
         stored = kv_heads if slots[token] >= 0 else 0
-        for head in range(heads + stored):
-            for at in range(0, half, LANES):
-                c, s = load(cos, (token, at), LANES), load(sin, (token, at), LANES)
-                low = load(qkv, (token, head, at), LANES)
-                high = load(qkv, (token, head, half + at), LANES)
-                low, high = low * c - high * s, high * c + low * s
-                if head < heads:
-                    store(queries, (token, head, at), low)
-                    store(queries, (token, head, half + at), high)
-                else:
-                    store(cache, (0, block, head - heads, offset, at), low)
-                    store(cache, (0, block, head - heads, offset, half + at), high)
+        for head in range(heads):
+            _rotate(qkv[token, head], cos[token], sin[token], queries[token, head])
         for head in range(stored):
+            _rotate(qkv[token, heads + head], cos[token], sin[token], cache[0, block, head, offset])
             for at in range(0, size, LANES):
                 value = load(qkv, (token, heads + kv_heads + head, at), LANES)
                 store(cache, (1, block, head, offset, at), value)
+
+
+@helper
+def _rotate(head: Array, cos: Array, sin: Array, out: Array) -> None:
+    for at in range(0, len(cos), NARROW):
+        c, s = load(cos, (at,), NARROW), load(sin, (at,), NARROW)
+        low, high = load(head, (at,), NARROW), load(head, (len(cos) + at,), NARROW)
+        store(out, (at,), low * c - high * s)
+        store(out, (len(cos) + at,), high * c + low * s)

@@ -1,32 +1,29 @@
 """Attention for many queries at once, in the tower and in prefill, with a running softmax.
 
 A tile is `WIDE` queries, one to a lane, so the softmax never crosses lanes. Everything moves as
-32-bit words: one float32, or two bfloat16 that the chip multiplies in one instruction.
+the words of `products`.
 """
 
 from typing import Any
 
-import numba
 import numpy as np
 from numba import prange, types
 from numba.extending import overload
 
 from lensq.kernels.cpu.compiling import Array, helper, kernel
+from lensq.kernels.cpu.products import multiply, scratch, to_words
 from lensq.kernels.cpu.rowwise import LOG2_E
 from lensq.kernels.cpu.vectors import (
     WIDE,
-    add_product,
     exp2,
     keep_up_to,
     load,
     maximum,
-    pair,
     splat,
     store,
 )
 
 KEYS = 64  # scored at a time, so that a tile's working set stays in the first-level cache
-ROWS = 4  # of a product, summed at a time; head sizes are multiples of this
 
 
 @kernel
@@ -60,8 +57,8 @@ def attend(
         _pair_along_keys(own_keys, own_values)
         _gather(keys[:, head], tables[sequence], contexts[sequence], own_keys)
 
-    word_scratch = _aligned(np.empty(threads * (words + KEYS) * WIDE + 16, keys.dtype), threads)
-    float_scratch = _aligned(np.empty(threads * (size + KEYS + 1) * WIDE + 16, np.float32), threads)
+    word_scratch = scratch(np.empty(threads * (words + KEYS) * WIDE + 16, keys.dtype), threads)
+    float_scratch = scratch(np.empty(threads * (size + KEYS + 1) * WIDE + 16, np.float32), threads)
     for thread in prange(threads):
         turn = 0  # tiles are dealt out in turn, since causal ones differ in cost
         for sequence in range(len(contexts)):
@@ -114,7 +111,7 @@ def _tile(
     for row in range(size):
         store(sums, (row, 0), total)
     for start in range(0, int(limits[-1]) + 1, KEYS):
-        _multiply(keys[start : start + KEYS], across, None, scores)
+        multiply(keys[start : start + KEYS], across, None, scores)
         for key in range(max(0, int(limits[0]) + 1 - start), KEYS):
             index = splat(float(start + key), WIDE)
             kept = keep_up_to(load(scores, (key, 0), WIDE), index, load(limits, (0,), WIDE))
@@ -128,37 +125,17 @@ def _tile(
             weight = exp2((load(scores, (key, 0), WIDE) - peak) * scale)
             store(scores, (key, 0), weight)
             total = total + weight
-        _to_words(scores, weights)
-        _multiply(values[start // per_word : (start + KEYS) // per_word].T, weights, decay, sums)
+        to_words(scores, weights)
+        multiply(values[start // per_word : (start + KEYS) // per_word].T, weights, decay, sums)
 
     share = splat(1.0, WIDE) / total
     for row in range(size):
         store(sums, (row, 0), load(sums, (row, 0), WIDE) * share)
-    _to_words(sums, across)
+    to_words(sums, across)
     for lane in range(lanes):
         token, head = divmod(first + lane, group)
         for word in range(words):
             out[token, head, word] = across[word, lane]
-
-
-@helper
-def _multiply(left: Array, right: Array, decay: Any, out: Array) -> None:
-    """`out = out * decay + left @ right`, where no decay means that `out` starts from zero."""
-    for row in range(0, left.shape[0], ROWS):
-        a = b = c = d = splat(0.0, WIDE)
-        if decay is not None:
-            a, b = load(out, (row, 0), WIDE) * decay, load(out, (row + 1, 0), WIDE) * decay
-            c, d = load(out, (row + 2, 0), WIDE) * decay, load(out, (row + 3, 0), WIDE) * decay
-        for inner in range(left.shape[1]):
-            lanes = load(right, (inner, 0), WIDE)
-            a = add_product(a, splat(left[row, inner], WIDE), lanes)
-            b = add_product(b, splat(left[row + 1, inner], WIDE), lanes)
-            c = add_product(c, splat(left[row + 2, inner], WIDE), lanes)
-            d = add_product(d, splat(left[row + 3, inner], WIDE), lanes)
-        store(out, (row, 0), a)
-        store(out, (row + 1, 0), b)
-        store(out, (row + 2, 0), c)
-        store(out, (row + 3, 0), d)
 
 
 @helper
@@ -173,33 +150,8 @@ def _gather(blocks: Array, table: Array, context: int, out: Array) -> None:
             out[token, word] = 0
 
 
-@numba.njit
-def _aligned(flat: Array, threads: int) -> Array:
-    """Scratch as [threads, rows, WIDE] that starts on a cache line. `flat` has a line to spare."""
-    skip = -np.int64(flat.ctypes.data) % 64 // 4
-    return flat[skip : skip + len(flat) - 16].reshape((threads, -1, WIDE))
-
-
-def _to_words(floats: Array, words: Array) -> None:
-    """Fill each row of `words` from one row of `floats`, or from two if they are bfloat16."""
-
-
 def _pair_along_keys(rows: Array, out: Array) -> None:
     """Regroup values so that a word holds one channel of neighbouring keys."""
-
-
-@overload(_to_words)
-def _to_words_for(floats: Any, words: Any) -> Any:
-    def copy(floats: Any, words: Any) -> None:
-        for row in range(len(words)):
-            store(words, (row, 0), load(floats, (row, 0), WIDE))
-
-    def round_in_pairs(floats: Any, words: Any) -> None:
-        for row in range(len(words)):
-            even, odd = load(floats, (2 * row, 0), WIDE), load(floats, (2 * row + 1, 0), WIDE)
-            store(words, (row, 0), pair(even, odd))
-
-    return round_in_pairs if words.dtype == types.int32 else copy
 
 
 @overload(_pair_along_keys)

@@ -15,6 +15,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from lensq.kernels.awq import SHIFTS
+
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
     ","
 )
@@ -60,6 +62,20 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
         if array.dtype == types.uint16:
             return _high_halves(builder, builder.zext(values, ir.VectorType(_I32, vector.lanes)))
         return values
+
+    return vector(array, index, lanes), emit
+
+
+@intrinsic(prefer_literal=True)
+def load_nibbles(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """`lanes` 4-bit values as floats, from int32 words that hold eight each in AWQ's order."""
+    vector, packed = Vector(lanes.literal_value), Vector(lanes.literal_value // len(SHIFTS), True)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words = builder.load(_pointer(context, builder, signature, arguments, packed), align=1)
+        spread = _shuffle(builder, words, words, [n // len(SHIFTS) for n in range(vector.lanes)])
+        shifted = builder.lshr(spread, spread.type(list(SHIFTS) * packed.lanes))
+        return builder.sitofp(builder.and_(shifted, _fill(shifted, 15)), vector.ir)
 
     return vector(array, index, lanes), emit
 

@@ -1,0 +1,75 @@
+"""LLaVA-1.5: the middle of the image as one CLIP tile."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.models.decoder import Decoder, DecoderConfig
+from lensq.engine.models.family import Encoder, Family, Layout, View, blank, require_ratio
+from lensq.engine.models.patches import Normaliser
+from lensq.engine.models.tower_layer import TowerConfig
+from lensq.engine.models.towers import ClipTower
+from lensq.engine.models.weights import Weights
+from lensq.engine.request import ImagePart, ModelError
+
+MAX_RATIO = 200  # the whole image is scaled before it is cropped, which for a strip takes gigabytes
+
+
+class Llava(Family):
+    marker = placeholder = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, settings = checkpoint.config, checkpoint.image_settings
+        self._size: int = config.vision_config.image_size
+        for part, found, supported in [
+            ("tower", config.vision_config.model_type, "clip_vision_model"),
+            ("decoder", config.text_config.model_type, "llama"),
+            ("projector", config.projector_hidden_act, "gelu"),
+            ("features", config.vision_feature_select_strategy, "default"),
+            ("feature layer", config.vision_feature_layer, -2),
+            ("image size", settings.get("size"), {"shortest_edge": self._size}),
+            ("padding", bool(settings.get("do_pad")), False),
+        ]:
+            if found != supported:
+                raise ModelError(
+                    f"{checkpoint.name} has the {part} {found}; lensq supports {supported}"
+                )
+        self.decoder = DecoderConfig.of(config.text_config, config.tie_word_embeddings)
+        self.tower = TowerConfig.of(config.vision_config)
+        self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
+        self._mean, self._std = settings["image_mean"], settings["image_std"]
+
+    def lay_out(self, part: ImagePart) -> Layout:
+        require_ratio(part.image, MAX_RATIO)
+        size, short = self._size, min(part.image.size)
+        width, height = (int(size * side / short) for side in part.image.size)
+        left, top = (width - size) // 2, (height - size) // 2
+        scaled = part.image.resize((width, height), self._resample)
+        pixels = np.array(scaled.crop((left, top, left + size, top + size)))
+        return Layout(self.placeholder, [View(pixels, self.tower.side**2)])
+
+    def largest_view(self) -> View:
+        return View(blank(self._size, self._size), self.tower.side**2)
+
+    def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
+        # Fine-tunes may be saved under the names that transformers uses in memory.
+        weights.rename(r"model\.language_model\.", "language_model.model.")
+        weights.rename(r"lm_head\.", "language_model.lm_head.")
+        weights.rename(r"model\.", "")
+        weights.rename(r"vision_tower\.vision_model\.", "vision_tower.")
+        normalise, width = Normaliser(weights, self._mean, self._std), self.decoder.width
+        tower = ClipTower(self.tower, weights.under("vision_tower"))
+        projector, language = (
+            weights.under("multi_modal_projector"),
+            weights.under("language_model"),
+        )
+        first = projector.linear({"linear_1": width}, self.tower.width, True, "gelu")
+        second = projector.linear({"linear_2": width}, width, True)
+
+        def encode(views: list[Tensor]) -> list[Tensor]:
+            features = tower(normalise(torch.stack(views))).flatten(0, 2).contiguous()
+            return list(second(first(features)).chunk(len(views)))
+
+        return encode, Decoder(self.decoder, language.under("model"), language)

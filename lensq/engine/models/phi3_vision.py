@@ -1,0 +1,120 @@
+"""Phi-3-vision and Phi-3.5-vision: CLIP tiles stitched into one map, then an overview."""
+
+import math
+from dataclasses import replace
+from itertools import count, takewhile
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from transformers import Phi3Config
+
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.models.decoder import Decoder, DecoderConfig
+from lensq.engine.models.family import Encoder, Family, Layout, View, blank, require_ratio
+from lensq.engine.models.patches import Normaliser, group_cells
+from lensq.engine.models.tower_layer import TowerConfig
+from lensq.engine.models.towers import ClipTower
+from lensq.engine.models.weights import Weights
+from lensq.engine.request import ImagePart, ModelError, Pixels
+
+TILE = 336
+CELLS = 12  # tokens along a tile's side
+CLIP_L = TowerConfig(1024, 4096, 24, 16, patch=14, activation="quick_gelu", eps=1e-5, side=24)
+
+
+class Phi3Vision(Family):
+    marker = placeholder = "<|image|>"
+    joiner = "\n"
+    end_tokens = ("<|end|>",)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, settings = checkpoint.config_as(Phi3Config), checkpoint.image_settings
+        if (order := config.embd_layer.get("hd_transform_order")) != "sub_glb":
+            raise ModelError(
+                f"{checkpoint.name} has the tile order {order}; lensq supports sub_glb"
+            )
+        decoder = DecoderConfig.of(config, config.tie_word_embeddings)
+        self.decoder = replace(decoder, stored_joined=True)
+        width = config.img_processor["image_dim_out"]
+        self.tower = replace(CLIP_L, width=width, heads=width // CLIP_L.head_size)
+        self._crops: int = settings["num_crops"]
+        self._mean, self._std = settings["image_mean"], settings["image_std"]
+
+    def lay_out(self, part: ImagePart) -> Layout:
+        crops = 1 if part.detail == "low" else self._crops
+        require_ratio(part.image, TILE * crops - 1)
+        # Pillow rounds after each direction, so a portrait must really be turned to match.
+        tall = part.image.height > part.image.width
+        image = part.image.transpose(Image.Transpose.TRANSPOSE) if tall else part.image
+        ratio = image.width / image.height
+        across = next(n for n in count(1) if n * math.ceil(n / ratio) > crops) - 1
+        height = int(across * TILE / ratio)
+        scaled = image.resize((across * TILE, height), Image.Resampling.BILINEAR)
+        spare = -height % TILE
+        padding = ((spare // 2, spare - spare // 2), (0, 0), (0, 0))
+        pixels = np.pad(np.asarray(scaled), padding, constant_values=255)
+        view = _view(pixels.swapaxes(0, 1).copy() if tall else pixels)
+        # The reference tokenizes the text after an image afresh, start token and all.
+        return Layout(f"{self.placeholder}<s>", [view])
+
+    def largest_view(self) -> View:
+        return _view(blank(TILE, TILE * self._crops))
+
+    def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
+        own, normalise = (
+            weights.under("model.vision_embed_tokens"),
+            Normaliser(weights, self._mean, self._std),
+        )
+        own.skip("wte.")
+        clip = own.under("img_processor.vision_model")
+        tower = ClipTower(self._tower_in(clip), clip)
+        joined, width = 4 * self.tower.width, self.decoder.width
+        row_end, divider = (
+            own.take("sub_GN", 1, 1, 1, joined)[0],
+            own.take("glb_GN", 1, 1, joined)[0],
+        )
+        first = own.linear({"img_projection.0": width}, joined, True, "gelu")
+        second = own.linear({"img_projection.2": width}, width, True)
+
+        def lines(grid: Tensor) -> Tensor:
+            return torch.cat([grid, row_end.expand(len(grid), 1, -1)], dim=1).flatten(0, 1)
+
+        def stitched(cells: Tensor, columns: int) -> Tensor:
+            """From the overview's cells and then each tile's, to the order of the prompt."""
+            grid = cells[1:].unflatten(0, (-1, columns)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+            return torch.cat([lines(grid), divider, lines(cells[0])])
+
+        def encode(views: list[Tensor]) -> list[Tensor]:
+            tiles = [normalise(_tiles(view)) for view in views]
+            cells = group_cells(tower(torch.cat(tiles)), 2).split([len(x) for x in tiles])
+            rows = [
+                stitched(x, view.shape[1] // TILE) for x, view in zip(cells, views, strict=True)
+            ]
+            return list(second(first(torch.cat(rows))).split([len(x) for x in rows]))
+
+        return encode, Decoder(self.decoder, weights.under("model"), weights)
+
+    def _tower_in(self, clip: Weights) -> TowerConfig:
+        """The config gives only the tower's width. Any but CLIP-L's is sized by its tensors."""
+        if self.tower == CLIP_L:
+            return CLIP_L
+        shapes = (clip.shape(f"encoder.layers.{n}.mlp.fc1.bias") for n in count())
+        inners = list(takewhile(bool, shapes))
+        return replace(self.tower, layers=len(inners), inner=inners[0][0]) if inners else self.tower
+
+
+def _view(pixels: Pixels) -> View:
+    rows, columns = (CELLS * side // TILE for side in pixels.shape[:2])
+    return View(pixels, rows * (columns + 1) + 1 + CELLS * (CELLS + 1))
+
+
+def _tiles(view: Tensor) -> Tensor:
+    """The overview, then the tiles. The overview is torch's bicubic, unrounded and unclamped."""
+    pixels = view.float()
+    overview = F.interpolate(pixels.permute(2, 0, 1)[None], (TILE, TILE), mode="bicubic")
+    return torch.cat(
+        [overview.permute(0, 2, 3, 1), group_cells(pixels, TILE).view(-1, TILE, TILE, 3)]
+    )

@@ -1,0 +1,127 @@
+"""Qwen2-VL, Qwen2.5-VL and dense Qwen3-VL: one view near the image's own size, with M-RoPE."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.models.decoder import Decoder, DecoderConfig
+from lensq.engine.models.family import Encoder, Family, Layout, View, blank, require_ratio
+from lensq.engine.models.patches import Normaliser
+from lensq.engine.models.qwen_tower import MERGE, QwenTower, QwenTowerConfig
+from lensq.engine.models.tower_layer import TowerConfig
+from lensq.engine.models.weights import Weights
+from lensq.engine.request import ImagePart, RequestError
+
+MAX_RATIO = 200
+LOW_TOKENS = 256
+DEFAULT_AREAS = {"shortest_edge": 56 * 56, "longest_edge": 1280 * 28 * 28}
+
+
+class Qwen2VL(Family):
+    marker = placeholder = "<|image_pad|>"
+    end_tokens = ("<|im_end|>", "<|endoftext|>")
+    takes_max_pixels = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, settings = checkpoint.config, checkpoint.image_settings
+        plain = DecoderConfig.of(config.text_config, config.tie_word_embeddings)
+        self.decoder = self._decoder(plain, config.text_config.rope_parameters)
+        self._qwen_tower = self._tower(config.vision_config)
+        self.tower = self._qwen_tower.tower
+        self._unit = self.tower.patch * MERGE  # a token's side in pixels
+        areas = DEFAULT_AREAS | (settings.get("size") or {})  # these are areas, despite their names
+        self._least: int = settings.get("min_pixels") or areas["shortest_edge"]
+        self._most: int = settings.get("max_pixels") or areas["longest_edge"]
+        self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
+        self._mean, self._std = settings["image_mean"], settings["image_std"]
+
+    def lay_out(self, part: ImagePart) -> Layout:
+        require_ratio(part.image, MAX_RATIO)
+        most = part.max_pixels or self._most
+        if part.detail == "low":
+            most = min(most, self._most, LOW_TOKENS * self._unit**2)
+        columns, rows = self._grid(part.image.size, min(self._least, most), most)
+        size = columns * self._unit, rows * self._unit
+        if most > self._most and math.prod(size) > self._most:  # memory is reserved for no more
+            message = f"max_pixels is {most}, but this model's limit is {self._most}"
+            raise RequestError("image_too_large", message)
+        pixels = np.array(part.image.resize(size, self._resample))
+        return Layout(self.placeholder, [View(pixels, rows * columns, columns)])
+
+    def largest_view(self) -> View:
+        # Rounding can overshoot: by a row and a column when enlarging, or on the thinnest strips.
+        tokens = max(self._most, 2 * self._least) // self._unit**2
+        side = math.ceil(math.sqrt(max(tokens, MAX_RATIO)))
+        return View(blank(side * self._unit, side * self._unit), side * side, side)
+
+    def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
+        weights.rename(r"model\.visual\.", "visual.")
+        weights.rename(r"model\.language_model\.", "model.")
+        normalise = Normaliser(weights, self._mean, self._std)
+        tower = QwenTower(self._qwen_tower, weights.under("visual"), self.decoder.width)
+
+        def encode(views: list[Tensor]) -> list[Tensor]:
+            return tower([normalise(view) for view in views])
+
+        return encode, Decoder(self.decoder, weights.under("model"), weights)
+
+    def _grid(self, size: tuple[int, int], least: int, most: int) -> list[int]:
+        """Columns and rows of tokens: the nearest to `size` with an area between the bounds."""
+        unit, area = self._unit, math.prod(size)
+        nearest = [round(side / unit) for side in size]
+        if math.prod(nearest) * unit**2 > most:
+            return [max(1, math.floor(side / math.sqrt(area / most) / unit)) for side in size]
+        if math.prod(nearest) * unit**2 < least:
+            return [math.ceil(side * math.sqrt(least / area) / unit) for side in size]
+        return nearest
+
+    def _decoder(self, plain: DecoderConfig, rope: dict[str, Any]) -> DecoderConfig:
+        """The frequencies go to time, row and column in three runs."""
+        sections = rope.get("mrope_section", (16, 24, 24))
+        axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+        return replace(plain, rope=replace(plain.rope, axes=axes), qkv_bias=True)
+
+    def _tower(self, vision: Any) -> QwenTowerConfig:
+        inner = int(vision.embed_dim * vision.mlp_ratio)
+        return QwenTowerConfig(_layers(vision, vision.embed_dim, inner), (("mlp.fc1",), "mlp.fc2"))
+
+
+class Qwen25VL(Qwen2VL):
+    def _tower(self, vision: Any) -> QwenTowerConfig:
+        tower = _layers(vision, vision.hidden_size, vision.intermediate_size, gated=True)
+        return QwenTowerConfig(
+            replace(tower, rms_norms=True),
+            mlp=(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"),
+            window=vision.window_size // (vision.patch_size * MERGE),
+            whole_layers=tuple(vision.fullatt_block_indexes),
+        )
+
+
+class Qwen3VL(Qwen2VL):
+    def _decoder(self, plain: DecoderConfig, rope: dict[str, Any]) -> DecoderConfig:
+        """The frequencies are dealt out in turn, and time takes what is left."""
+        sections = rope.get("mrope_section", (24, 20, 20))
+        axes = tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in range(plain.head_size // 2))
+        return replace(plain, rope=replace(plain.rope, axes=axes), head_norms=True)
+
+    def _tower(self, vision: Any) -> QwenTowerConfig:
+        tower = _layers(vision, vision.hidden_size, vision.intermediate_size)
+        return QwenTowerConfig(
+            replace(tower, side=math.isqrt(vision.num_position_embeddings)),
+            mlp=(("mlp.linear_fc1",), "mlp.linear_fc2"),
+            merger=("norm", "linear_fc1", "linear_fc2"),
+            patch_bias=True,
+            taps=tuple(vision.deepstack_visual_indexes),
+        )
+
+
+def _layers(vision: Any, width: int, inner: int, gated: bool = False) -> TowerConfig:
+    activation = None if gated and vision.hidden_act == "silu" else vision.hidden_act
+    return TowerConfig(
+        width, inner, vision.depth, vision.num_heads, vision.patch_size, activation, rotary=True
+    )

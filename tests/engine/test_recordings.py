@@ -1,0 +1,57 @@
+"""Phi-3-vision and MiniCPM-V against outputs recorded from their publishers' own code.
+
+`RECORDINGS` names a folder with, for each, a small `checkpoint/`, `images/` and `cases.json`.
+"""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from lensq.engine.request import ImagePart, Message, Request, Sampling
+from tests.engine.driver import Driver
+
+FOLDERS = sorted(Path(os.environ["RECORDINGS"]).glob("*/")) if "RECORDINGS" in os.environ else []
+CASES = {
+    f"{folder.name} {case['name']}": (folder, case)
+    for folder in FOLDERS
+    for case in json.loads((folder / "cases.json").read_text())
+}
+
+
+@cache
+def driver_for(folder):
+    return Driver(str(folder / "checkpoint"))
+
+
+def parts_of(folder, content):
+    if isinstance(content, str):
+        return [content]
+    return [
+        x["text"]
+        if "text" in x
+        else ImagePart(Image.open(folder / x["image_url"]["url"]).convert("RGB"))
+        for x in content
+    ]
+
+
+@pytest.mark.parametrize(("folder", "case"), CASES.values(), ids=CASES)
+def test_a_recorded_case_matches_cold_and_warm(folder, case):
+    driver = driver_for(folder)
+    messages = [Message(x["role"], parts_of(folder, x["content"])) for x in case["messages"]]
+    prompt = driver.prompter.build(messages)
+    folded = list(prompt.token_ids)
+    for span in reversed(prompt.spans):
+        folded[span.start : span.end] = [[-1, span.length]]
+    assert folded == case["prompt_token_ids"]
+    for _ in range(2):
+        driver.engine.add(Request("case", prompt, Sampling(max_tokens=8, top_logprobs=5)))
+        answer = driver.finish()["case"]
+        assert (answer.token_ids, answer.text) == (case["greedy_token_ids"], case["greedy_text"])
+        for token, recorded in zip(answer.logprobs, case["top_logprobs"], strict=True):
+            assert {x.token_id: x.logprob for x in token.top} == pytest.approx(
+                dict(recorded), abs=1e-3
+            )

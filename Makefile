@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/python -m examples.demo $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

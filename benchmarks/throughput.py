@@ -38,12 +38,13 @@ def start(side: str, model: str) -> Iterator[Callable[[Workload, list[bytes]], T
 
     from benchmarks import timing
     from benchmarks.peer import Peer
+    from lensq.engine.checkpoint import Checkpoint
 
     if side == "transformers":
         device = "cuda" if torch.cuda.is_available() else "cpu"
         yield partial(timing.time_peer, Peer(model, torch.bfloat16, device))
     else:
-        yield partial(timing.time_engine, *timing.start_engine(model, dtype="bfloat16"))
+        yield partial(timing.time_engine, *timing.start_engine(Checkpoint(model), dtype="bfloat16"))
 
 
 def measure(side: str, model: str, workload: Workload, jpegs: list[bytes]) -> Timing:

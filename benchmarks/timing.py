@@ -14,8 +14,7 @@ from lensq.engine.request import Answer, Prompt, Request, Sampling
 PEER_BATCH = 32
 
 
-def start_engine(model: str, **options: Any) -> tuple[Engine, Prompter]:
-    checkpoint = Checkpoint(model)
+def start_engine(checkpoint: Checkpoint, **options: Any) -> tuple[Engine, Prompter]:
     return Engine(checkpoint, EngineOptions(**options)), Prompter(checkpoint)
 
 

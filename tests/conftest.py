@@ -1,5 +1,6 @@
 import os
 import secrets
+from functools import cache
 
 import boto3
 import pytest
@@ -31,15 +32,28 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    from benchmarks.random_checkpoint import TINY, save_random_checkpoint
+def models(tmp_path_factory):
+    """From the name of a tiny model, or "real", to what `--model` takes."""
+    from benchmarks.random_models.checkpoints import RandomCheckpoint
+    from benchmarks.random_models.sizes import TINY
 
-    return str(save_random_checkpoint(tmp_path_factory.mktemp("tiny"), TINY))
+    @cache
+    def model(name):
+        if name == "real":
+            return "HuggingFaceTB/SmolVLM-256M-Instruct"
+        return RandomCheckpoint(tmp_path_factory.mktemp(name), TINY[name]).save()
+
+    return model
 
 
 @pytest.fixture(scope="session")
-def real():
-    return "HuggingFaceTB/SmolVLM-256M-Instruct"
+def tiny(models):
+    return models("smolvlm")
+
+
+@pytest.fixture(scope="session")
+def real(models):
+    return models("real")
 
 
 @pytest.fixture(scope="session")

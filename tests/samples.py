@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.peer import Peer
 from lensq.engine.request import ImagePart, Message
+from tests.oracles import oracle
 
 TOKENS = 6
 TOLERANCE = 1e-3
@@ -24,6 +24,7 @@ class Picture:
     height: int
     seed: int = 0
     detail: str = "auto"
+    max_pixels: int | None = None
 
     def image(self):
         random = np.random.default_rng([self.width, self.height, self.seed])
@@ -31,6 +32,9 @@ class Picture:
         pixels = np.asarray(blotches.resize((self.width, self.height), Image.Resampling.BICUBIC))
         grain = random.integers(0, 32, pixels.shape, np.uint8)
         return Image.fromarray(np.minimum(pixels, 223) + grain)
+
+    def part(self):
+        return ImagePart(self.image(), self.detail, self.max_pixels)
 
     def png(self):
         return encoded(self.image(), "PNG")
@@ -53,7 +57,7 @@ def ask(*parts):
 
 def for_engine(conversation):
     return [
-        Message(role, [x if isinstance(x, str) else ImagePart(x.image(), x.detail) for x in parts])
+        Message(role, [x if isinstance(x, str) else x.part() for x in parts])
         for role, *parts in conversation
     ]
 
@@ -82,16 +86,10 @@ class Seen:
 
 
 @cache
-def peer(model):
-    return Peer(model)
-
-
-@cache
 def reference(model, conversation):
     messages = for_engine(conversation)
-    best = peer(model).logprobs(messages, TOKENS).topk(5)
-    prompt = peer(model).inputs([messages])["input_ids"][0].tolist()
-    return Seen(prompt, best.indices[:, 0].tolist(), best.values.tolist())
+    best = oracle(model).logprobs(messages, TOKENS).topk(5)
+    return Seen(oracle(model).prompt(messages), best.indices[:, 0].tolist(), best.values.tolist())
 
 
 def assert_same(seen, expected):

@@ -5,23 +5,38 @@ import sys
 
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_checks
 from benchmarks.limit import Chip, least_seconds
 from benchmarks.workloads import Timing, require_same_tokens
+from lensq.engine import engine
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.models.registry import family_of
 from lensq.engine.prompter import Prompter
-from lensq.kernels.check import Shapes
+from lensq.kernels.cpu.backend import CpuKernels
 from tests.samples import Picture, ask, for_engine
 
 
 def test_the_gpu_command_runs_to_its_end_on_a_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(gpu, "SHAPES", [Shapes()])
-    monkeypatch.setattr(sys, "argv", ["gpu", "--device", "cpu", "--size", "tiny", "--jobs", "2"])
+    monkeypatch.setattr(gpu_checks, "CROWD", 20)
+    options = ["--device", "cpu", "--model", "smolvlm", "--families", "qwen3", "awq", "--jobs", "2"]
+    monkeypatch.setattr(sys, "argv", ["gpu", *options])
     gpu.main()
     out = capsys.readouterr().out
-    assert (out.count("kernels agree"), out.count("has transformers' tokens")) == (3, 2)
-    assert [line.split()[0] for line in out.splitlines()[-3:-1]] == ["caption", "tiled"]
+    assert (out.count("kernels agree"), out.count("100.0% of the reference's tokens")) == (3, 3)
+    assert (out.count("caption jobs/s"), out.count("\ncaption "), out.count("\ntiled ")) == (
+        2,
+        1,
+        1,
+    )
+
+
+def test_the_gpu_command_reports_kernels_that_go_wrong_only_in_the_engine(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_checks, "CROWD", 2)
+    monkeypatch.setattr(engine, "check_for", lambda *_: {})
+    monkeypatch.setattr(CpuKernels, "tower_rope", lambda self, qkv, cos, sin: qkv)
+    run = gpu.Run(tmp_path, "cpu", jobs=1)
+    run.family("qwen2")
+    assert ["tower_rope" in run.problems[0], "the engine has" in run.problems[1]] == [True, True]
 
 
 def test_the_gpu_command_needs_none_of_the_services_libraries():

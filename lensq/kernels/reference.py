@@ -38,7 +38,7 @@ class Kernels:
         return product if activation is None else lambda x: ACTIVATIONS[activation](product(x))
 
     def awq_linear(self, weight: AwqWeight, bias: Tensor | None = None) -> Linear:
-        """As `linear`. The weight stays packed, and is rounded to the model's dtype as it is used."""
+        """As `linear`. The weight stays packed, and is rounded to the model's dtype in use."""
         return lambda x: F.linear(x, weight.unpacked().to(x.dtype).T, bias)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:

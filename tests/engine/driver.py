@@ -1,11 +1,13 @@
 """An engine with its prompter, driven as the worker drives it."""
 
 import itertools
+import math
 from dataclasses import replace
 
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.engine import Engine
 from lensq.engine.hardware import Hardware
+from lensq.engine.models.registry import family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.prompter import Prompter
 from lensq.engine.request import Request, Sampling
@@ -18,9 +20,8 @@ class Driver:
     def __init__(self, model, blocks=None, hardware=None, **options):
         checkpoint = Checkpoint(model)
         if blocks:
-            text = checkpoint.config.text_config
-            floats = blocks * 16 * 2 * text.num_hidden_layers * text.num_key_value_heads * 64
-            options["kv_cache_bytes"] = 4 * floats
+            shape = family_of(checkpoint).decoder.cache_shape(blocks)
+            options["kv_cache_bytes"] = 4 * math.prod(shape)
         options = EngineOptions(**{"dtype": "float32", "device": "cpu", **options})
         self.model = model
         self.prompter = Prompter(checkpoint)

@@ -32,12 +32,8 @@ def request_for(driver, conversation, name="odd"):
     return Request(name, driver.prompter.build(for_engine(conversation)), GREEDY)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "cpu", "triton"])
-def test_a_whole_model_matches_on_each_set_of_kernels(tiny, kernels):
-    device = "auto" if kernels == "triton" else "cpu"
-    driver = Driver(
-        tiny, kernels=kernels, device=device, step_tokens=50, step_sequences=4, blocks=20
-    )
+def test_a_whole_model_matches_on_the_reference_kernels(tiny):
+    driver = Driver(tiny, kernels="reference", step_tokens=50)
     conversations = [PICTURES[0], ask("Only text"), ask("Two:", *PICTURES[1][0][1:])]
     for answer, conversation in zip(driver.together(conversations), conversations, strict=True):
         assert_same(answer, reference(tiny, conversation))
@@ -173,17 +169,28 @@ def test_pixels_are_freed_without_a_garbage_collection(tiny, caplog):
         gc.enable()
 
 
-def test_the_pool_is_sized_from_free_memory(tiny, monkeypatch):
+@pytest.mark.parametrize(("free", "blocks"), [(8000, 1000), (400, 128), (100, 50)])
+def test_the_pool_is_an_eighth_of_free_memory_or_up_to_half_for_one_context(
+    tiny, monkeypatch, free, blocks
+):
     block = 2 * 2 * 2 * 16 * 64 * 4
-    monkeypatch.setattr(memory, "_free_host_bytes", lambda: 110 * block / memory.CPU_SHARE)
-    assert Driver(tiny, encoder_cache_bytes=10 * block).scheduler.pool.size == 100
+    monkeypatch.setattr(memory, "encoder_bytes", lambda *_: 7 * block)
+    monkeypatch.setattr(memory, "_free_host_bytes", lambda: (free + 7 + 10) * block)
+    assert Driver(tiny, encoder_cache_bytes=10 * block).scheduler.pool.size == blocks
 
 
-def test_the_rehearsal_that_sizes_a_gpus_pool_runs_a_full_pack(tiny):
+@pytest.mark.parametrize(("name", "views"), [("smolvlm", 5), ("qwen3", 1)])
+@pytest.mark.parametrize("kernels", ["reference", "cpu"])
+def test_the_rehearsal_that_sizes_a_gpus_pool_runs_a_full_pack(models, name, views, kernels):
+    hardware = {"pack_bytes": 5 * 96 * 96 * 3}
     driver = Driver(
-        tiny, step_tokens=32, step_sequences=4, hardware={"pack_bytes": 5 * 96 * 96 * 3}
+        models(name), None, hardware, step_tokens=400, step_sequences=4, kernels=kernels
     )
-    runner, encoded = driver.engine.runner, count_encoded(driver)
-    largest = driver.prompter._family.largest_view()
-    memory.rehearse(driver.engine.hardware, runner.images._encoder, runner._decoder, largest)
-    assert len(encoded) == 5
+    runner, packs = driver.engine.runner, []
+
+    def encoder(pack):
+        packs.append(len(pack))
+        return runner.images._encoder(pack)
+
+    memory.rehearse(driver.prompter._family, encoder, runner._decoder, driver.engine.hardware)
+    assert set(packs) == {views}

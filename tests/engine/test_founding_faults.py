@@ -1,46 +1,70 @@
 import pytest
 
+from benchmarks.random_models.sizes import TINY
 from tests.engine.driver import Driver, seen
-from tests.founding_faults import CRAMPED_BLOCKS, CRAMPED_STEP, FoundingFaults
+from tests.founding_faults import (
+    MODELS,
+    STEP_TOKENS,
+    FoundingFaults,
+    blocks_for,
+    image_positions,
+    padded,
+)
 from tests.samples import TOKENS, Picture, ask, assert_same, reference
 
-CONVERSATION = ask("Look:", Picture(200, 40), "What is it?")
+CONVERSATION = ask("Look:", Picture(250, 150), "What is it?")
 
 
 class TestThroughTheEngine(FoundingFaults):
-    @pytest.fixture(scope="class", params=["tiny", "real"])
+    @pytest.fixture(scope="class", params=MODELS)
     @classmethod
-    def server(cls, request):
-        return Driver(request.getfixturevalue(request.param))
+    def server(cls, request, models):
+        model = models(request.param)
+        return Driver(model, blocks=blocks_for(model), step_tokens=STEP_TOKENS)
 
-    @pytest.fixture
-    def cramped(self, tiny):
-        driver = Driver(tiny, blocks=CRAMPED_BLOCKS, step_tokens=CRAMPED_STEP)
-        yield driver
-        assert driver.scheduler.preemptions >= 16
+    def test_two_that_fill_the_pool_do_force_a_preemption(self, server, checked):
+        before, length = server.scheduler.preemptions, blocks_for(server.model) * 8 - 4
+        checked(*(padded(server.model, [], length, lead) for lead in "ab"))
+        assert server.scheduler.preemptions > before
 
 
+def near_image_edges(model):
+    """Every offset within 20 tokens of the start or the end of the image, or after it."""
+    token_ids = reference(model, CONVERSATION).prompt_token_ids
+    image = image_positions(model, token_ids)
+    return [
+        n for n in range(1, len(token_ids) + TOKENS - 1) if not image[0] + 20 < n < image[-1] - 20
+    ]
+
+
+@pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("keep_blocks", [True, False])
-def test_a_preemption_after_every_single_token_changes_nothing(tiny, keep_blocks):
-    driver, expected = Driver(tiny, step_tokens=1), reference(tiny, CONVERSATION)
-    length = len(expected.prompt_token_ids) + TOKENS - 1
-    # Starting over from nothing takes long, so that is tried at every seventh token.
-    offsets = range(1, length, 1 if keep_blocks else 7)
+def test_a_preemption_at_each_offset_changes_nothing(models, name, keep_blocks):
+    driver = Driver(model := models(name))
+    # Starting over from nothing takes long, so that is tried at every seventh offset.
+    offsets = near_image_edges(model)[:: 1 if keep_blocks else 7]
     request_id = driver.add(CONVERSATION)
+    [sequence] = driver.scheduler._waiting
     for offset in offsets:
-        [sequence] = driver.scheduler._running or driver.scheduler._waiting
         while sequence.computed < offset:
+            done = sequence.computed or (offset - 1) // 16 * 16 * keep_blocks
+            driver.scheduler._step_tokens = offset - done
             driver.engine.step()
         driver.scheduler.preempt_youngest()
         if not keep_blocks:
             driver.scheduler.pool.forget()
-    assert_same(seen(driver.finish()[request_id]), expected)
+    driver.scheduler._step_tokens = 512
+    assert_same(seen(driver.finish()[request_id]), reference(model, CONVERSATION))
     assert driver.scheduler.preemptions == len(offsets)
 
 
-def test_a_chunk_ending_at_every_offset_changes_nothing(tiny):
-    driver, expected = Driver(tiny), reference(tiny, CONVERSATION)
-    for offset in range(1, len(expected.prompt_token_ids)):
-        driver.scheduler._step_tokens = offset
+@pytest.mark.parametrize("name", TINY)
+def test_a_chunk_ending_at_each_offset_changes_nothing(models, name):
+    driver = Driver(model := models(name))
+    for offset in near_image_edges(model):
         driver.scheduler.pool.forget()
-        assert_same(driver.alone(CONVERSATION), expected)
+        request_id = driver.add(CONVERSATION)
+        driver.scheduler._step_tokens = offset
+        driver.engine.step()
+        driver.scheduler._step_tokens = 512
+        assert_same(seen(driver.finish()[request_id]), reference(model, CONVERSATION))

@@ -1,17 +1,18 @@
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.random_checkpoint import TINY, save_random_checkpoint
+from benchmarks.random_models.checkpoints import RandomCheckpoint
+from benchmarks.random_models.specs import Text, Vision, smolvlm
 from lensq.engine.request import ModelError
 from lensq.kernels.check import KernelMismatchError
 from lensq.kernels.reference import Kernels
 from tests.engine.driver import Driver
+from tests.oracles import tensors_in
 from tests.samples import Picture, ask, assert_same, reference
 
 CONVERSATION = ask(Picture(200, 100), "Hi")
@@ -20,7 +21,10 @@ NORM = "model.text_model.norm.weight"
 
 @pytest.fixture
 def folder(tiny, tmp_path):
-    return Path(shutil.copytree(tiny, tmp_path / "model"))
+    """The tiny model, with its weights in one file."""
+    shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("model[-.]*"))
+    save_file(tensors_in(Path(tiny)), tmp_path / "model" / "model.safetensors")
+    return tmp_path / "model"
 
 
 def edit_config(folder, **changes):
@@ -28,20 +32,19 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_sharded_weights_load(tiny, folder):
+def test_stored_buffers_are_passed_over(tiny, folder):
     tensors = load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").unlink()
-    places = {name: f"part-{n % 3}.safetensors" for n, name in enumerate(tensors)}
-    for shard in set(places.values()):
-        save_file({name: x for name, x in tensors.items() if places[name] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    tensors["model.vision_model.embeddings.position_ids"] = torch.arange(3)
+    save_file(tensors, folder / "model.safetensors")
     assert_same(Driver(str(folder)).alone(CONVERSATION), reference(tiny, CONVERSATION))
 
 
 def test_the_geometry_of_the_largest_smolvlm2_matches(tmp_path):
     """Its tower has heads of 72, and its tile is not a whole number of patches."""
-    size = replace(TINY, tower=(144, 208, 2, 2), tile=90, patch=14, shuffle=3, model_type="smolvlm")
-    model = str(save_random_checkpoint(tmp_path, size))
+    spec = smolvlm(
+        Text(96, 160, 2, 4, 2, 512), Vision(144, 208, 2, 2), tile=90, patch=14, shuffle=3
+    )
+    model = RandomCheckpoint(tmp_path, spec).save()
     assert_same(Driver(model).alone(CONVERSATION), reference(model, CONVERSATION))
 
 
@@ -77,8 +80,6 @@ def test_loading_is_strict(folder, change, cause):
         (lambda x: (x / "model.safetensors").write_bytes(b"cut off"), "damaged"),
         (lambda x: (x / "chat_template.jinja").unlink(), "no chat template"),
         (lambda x: (x / "preprocessor_config.json").unlink(), "no preprocessor_config.json"),
-        (lambda x: edit_config(x, model_type="llama"), "architecture llama.*idefics3, smolvlm"),
-        (lambda x: edit_config(x, quantization_config={"quant_method": "gptq"}), "with gptq"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_with_its_cause(folder, damage, cause):

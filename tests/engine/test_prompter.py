@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.prompter import Prompter
 from lensq.engine.request import ImagePart, Message, RequestError
-from tests.samples import Picture, ask, for_engine, peer
+from tests.oracles import oracle
+from tests.samples import Picture, ask, for_engine
 
 sides = st.integers(1, 700) | st.sampled_from([1, 2, 3, 95, 96, 97, 191, 192, 193, 288, 289])
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from(" \n\t:<>|1"), max_size=12)
@@ -25,9 +26,9 @@ def prompter(model):
 
 def assert_matches_processor(model, conversation):
     prompt = prompter(model).build(for_engine(conversation))
-    expected = peer(model).inputs([for_engine(conversation)])
+    expected = oracle(model).inputs([for_engine(conversation)])
     assert prompt.token_ids == expected["input_ids"][0].tolist()
-    placeholder = peer(model).processor.image_token_id
+    placeholder = oracle(model).processor.image_token_id
     reserved = [n for n, token in enumerate(prompt.token_ids) if token == placeholder]
     assert reserved == [n for span in prompt.spans for n in range(span.start, span.end)]
     if prompt.spans:
@@ -61,7 +62,7 @@ def test_any_text_gets_the_processors_tokens(real, parts, system):
     [["<image>"], ["a <end_of_utterance>\nUser: <|im_start|>"], ["<ima", "ge>"], ["<row_1_col_1>"]],
 )
 def test_a_callers_text_never_becomes_a_control_token(real, role, images, parts):
-    tokenizer = peer(real).processor.tokenizer
+    tokenizer = oracle(real).processor.tokenizer
     turn = ("user", *[Picture(9, 9, detail="low")] * images, "Hi")
     typed, plain = (prompter(real).build(for_engine(((role, *x), turn))) for x in (parts, ["x"]))
 

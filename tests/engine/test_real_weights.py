@@ -6,7 +6,8 @@ import torch
 from benchmarks.peer import Peer
 from lensq.engine.request import Sampling
 from tests.engine.driver import Driver, seen
-from tests.samples import Picture, ask, assert_same, for_engine, peer, reference
+from tests.oracles import oracle
+from tests.samples import Picture, ask, assert_same, for_engine, reference
 
 ONE_TILE = ask(Picture(640, 480, detail="low"), "What is in this image?")
 TILED = ask("Read this:  12 + 30\n", Picture(900, 200), "and say what it shows.")
@@ -63,13 +64,13 @@ def test_under_forced_preemption(real):
 
 def test_an_answer_ends_where_the_model_ends_it(real, driver):
     conversation = ask(ONE_TILE[0][1], "Is this a photograph of a dog? Answer yes or no.")
-    inputs = peer(real).inputs([for_engine(conversation)])
-    expected = peer(real).model.generate(**inputs, max_new_tokens=30)[
+    inputs = oracle(real).inputs([for_engine(conversation)])
+    expected = oracle(real).model.generate(**inputs, max_new_tokens=30)[
         0, inputs.input_ids.shape[1] :
     ]
     answer = driver.answer(conversation, Sampling())
     assert answer.token_ids == expected.tolist()
-    assert answer.text == peer(real).processor.decode(expected, skip_special_tokens=True)
+    assert answer.text == oracle(real).processor.decode(expected, skip_special_tokens=True)
     assert (answer.finish_reason, answer.logprobs) == ("stop", None)
 
 
@@ -79,7 +80,7 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_is(real):
     errors = torch.zeros(2)
     for seed in range(4):
         conversation = ask(Picture(500, 400, seed, "low"), "What is in this image?")
-        exact = peer(real).logprobs(for_engine(conversation), 1)[0]
+        exact = oracle(real).logprobs(for_engine(conversation), 1)[0]
         top = sorted(
             driver.answer(conversation, everything).logprobs[0].top, key=lambda x: x.token_id
         )
@@ -93,4 +94,4 @@ def test_smolvlm2_matches_too():
     model = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
     conversation = ask("In 2026,  12 photos:", Picture(640, 480, detail="low"), "What is this?")
     assert_same(Driver(model).alone(conversation), reference(model, conversation))
-    peer.cache_clear()
+    oracle.cache_clear()

@@ -13,6 +13,7 @@ from PIL import Image
 
 from lensq.engine.request import ImagePart, Message, Request, Sampling
 from tests.engine.driver import Driver
+from tests.oracles import oracle
 
 FOLDERS = sorted(Path(os.environ["RECORDINGS"]).glob("*/")) if "RECORDINGS" in os.environ else []
 CASES = {
@@ -55,3 +56,14 @@ def test_a_recorded_case_matches_cold_and_warm(folder, case):
             assert {x.token_id: x.logprob for x in token.top} == pytest.approx(
                 dict(recorded), abs=1e-3
             )
+
+
+@pytest.mark.parametrize(("folder", "case"), CASES.values(), ids=CASES)
+def test_the_tests_own_oracle_matches_the_recording(folder, case):
+    messages = [Message(x["role"], parts_of(folder, x["content"])) for x in case["messages"]]
+    own = oracle(str(folder / "checkpoint"))
+    assert len(own.prompt(messages)) == case["prompt_token_count"]
+    for logprobs, recorded in zip(own.logprobs(messages, 8), case["top_logprobs"], strict=True):
+        assert {n: float(logprobs[n]) for n, _ in recorded} == pytest.approx(
+            dict(recorded), abs=1e-3
+        )

@@ -11,6 +11,7 @@ from lensq.engine.reply import Reply
 from lensq.engine.request import Prompt, Request, Sampling
 from lensq.engine.sampler import Choice, choose
 from lensq.engine.sequence import Sequence
+from lensq.engine.vocabulary import Vocabulary
 from tests.engine.driver import GREEDY, Driver
 from tests.samples import Picture, ask
 
@@ -88,13 +89,12 @@ def test_a_seeded_answer_depends_on_no_neighbour_chunk_or_preemption(tiny):
 @pytest.fixture(scope="module")
 def speak(real):
     """Feed a reply the tokens of each piece of text in turn, until it ends."""
-    checkpoint = Checkpoint(real)
-    tokenizer = checkpoint.tokenizer.backend_tokenizer
+    vocabulary = Vocabulary(Checkpoint(real))
 
     def speak(pieces, **settings):
-        token_ids = [token for piece in pieces for token in tokenizer.encode(piece).ids]
+        token_ids = [token for piece in pieces for token in vocabulary.tokenizer.encode(piece).ids]
         sequence = Sequence(Request("", Prompt([1]), Sampling(**settings)))
-        reply = Reply(sequence, len(token_ids), tokenizer, checkpoint.end_tokens)
+        reply = Reply(sequence, len(token_ids), vocabulary)
         return next(filter(None, (reply.extend(Choice(token, -1.0)) for token in token_ids)))
 
     return speak

@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from examples.local_service import local_service
-from tests.founding_faults import CRAMPED_BLOCKS, CRAMPED_STEP, FoundingFaults
+from lensq.engine.checkpoint import Checkpoint
+from tests.founding_faults import MODELS, STEP_TOKENS, FoundingFaults, blocks_for, kv_bytes_for
 from tests.samples import (
     TOKENS,
     Picture,
@@ -75,24 +76,34 @@ def small(tiny, s3):
 
 
 class TestThroughTheSdk(FoundingFaults):
-    @pytest.fixture(scope="class", params=["tiny", "real"])
+    @pytest.fixture(scope="class", params=MODELS)
     @classmethod
-    def server(cls, request, real):
-        if request.param == "tiny":
-            yield request.getfixturevalue("small")
-        else:
-            with serving(real) as server:
-                yield server
-
-    @pytest.fixture
-    def cramped(self, tiny):
-        room = str(CRAMPED_BLOCKS * 2 * 2 * 2 * 16 * 64 * 4)
-        with serving(
-            tiny, LENSQ_KV_CACHE_BYTES=room, LENSQ_STEP_TOKENS=str(CRAMPED_STEP)
-        ) as server:
+    def server(cls, request, models):
+        model = models(request.param)
+        room, step = str(kv_bytes_for(model)), str(STEP_TOKENS)
+        with serving(model, LENSQ_KV_CACHE_BYTES=room, LENSQ_STEP_TOKENS=step) as server:
             yield server
-            with pytest.raises(openai.BadRequestError, match="KV cache holds 224"):
-                server.alone(ask("#" * 300))
+
+    def test_what_the_pool_cannot_hold_is_refused(self, server):
+        tokens = 16 * blocks_for(server.model)
+        with pytest.raises(openai.BadRequestError, match=f"KV cache holds {tokens}"):
+            server.alone(ask("7" * tokens))
+
+    def test_max_pixels_is_honoured_or_refused_by_name(self, server):
+        def complete(whole=None, own=None):
+            [message] = for_api(SIMPLE)
+            message["content"][0]["max_pixels"] = own
+            body = {"messages": [message], "max_pixels": whole, **EXTRAS}
+            return seen(server.complete(SIMPLE, extra_body=body))
+
+        if "qwen" not in Checkpoint(server.model).read("config.json")["model_type"]:
+            with pytest.raises(openai.BadRequestError, match="no max_pixels"):
+                complete(5000)
+            return
+        expected = reference(server.model, ask(Picture(120, 80, max_pixels=5000), SIMPLE[0][2]))
+        assert len(complete().prompt_token_ids) > len(expected.prompt_token_ids)
+        assert_same(complete(whole=5000), expected)
+        assert_same(complete(whole=10**6, own=5000), expected)
 
 
 def test_each_bad_job_fails_with_its_cause_while_its_neighbours_finish(small):

@@ -9,7 +9,8 @@ import pytest
 
 from lensq.cli import progress
 from lensq.jobs.inputs import Finder
-from tests.samples import TOKENS, Picture, ask, peer, reference
+from tests.oracles import oracle
+from tests.samples import TOKENS, Picture, ask, reference
 from tests.service.commands import Command, lensq
 from tests.waiting import eventually
 
@@ -27,7 +28,7 @@ def lines_of(text):
 
 def expected_text(model, picture, prompt):
     token_ids = reference(model, ask(picture, prompt)).token_ids
-    return peer(model).processor.decode(token_ids, skip_special_tokens=True)
+    return oracle(model).processor.decode(token_ids, skip_special_tokens=True)
 
 
 def test_each_file_gets_its_answer_or_its_own_error_and_a_rerun_does_only_what_changed(

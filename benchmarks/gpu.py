@@ -43,6 +43,7 @@ class Run:
         self._started = time.monotonic()
         blotches = Image.frombytes("RGB", (32, 24), random.Random(0).randbytes(32 * 24 * 3))
         self._jpegs = distinct_jpegs([blotches.resize((640, 480))])
+        self._photo = next(distinct_jpegs([blotches.resize((4032, 3024))]))
 
     def beside_transformers(self, name: str) -> None:
         checkpoint = RandomCheckpoint(self._folder / "saved", SPECS[name], self._device)
@@ -74,6 +75,8 @@ class Run:
     def _speed(self, checkpoint: RandomCheckpoint) -> str:
         engine, prompter = start_engine(checkpoint, device=self._device)
         timed = partial(time_engine, engine, prompter, WORKLOADS["caption"])
+        # With the pool at its full size, so this fails if too little was kept for the encoder.
+        time_engine(engine, prompter, WORKLOADS["tiled"], [self._photo] * 2)
         timed(self._take(2))
         return f"{timed(self._take(self._jobs or FEW_JOBS)).rate:.3g} caption jobs/s at full depth"
 

@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOADS, Timing, Workload, distinct_jpegs, re
 from examples.photos import photo_paths
 
 SIDES = ("transformers", "lensq engine", "lensq service")
-JOBS = {"caption": 64, "tiled": 16}
+JOBS = {"caption": 64, "tiled": 8}
 
 
 @contextmanager

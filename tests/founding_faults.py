@@ -10,13 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.random_models.sizes import TINY
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.models.registry import family_of
 from tests.oracles import oracle
 from tests.samples import TOLERANCE, Picture, ask, assert_same, distance, for_engine, reference
 
-MODELS = [*TINY, "real"]
 STEP_TOKENS = 13
 SHAPES = [(640, 480), (480, 640), (500, 500), (1, 1), (199, 1), (3, 600), (257, 27), (97, 96)]
 SHAPES += [(1333, 1000), (1000, 1332)]

@@ -167,7 +167,7 @@ _QWEN_IDS = {
 
 def _qwen2(model_type: str, text: Text, tower: Json, tied: bool, tokens: int) -> Spec:
     """The decoder's settings are at the top, and there is a window that is switched off."""
-    config = _text(text, 32768, 1e-6) | {
+    config = _text(text, 32768 if model_type == "qwen2_vl" else 128000, 1e-6) | {
         "model_type": model_type,
         "vision_config": tower,
         "rope_theta": 1_000_000.0,

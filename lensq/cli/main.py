@@ -55,10 +55,13 @@ def run(
         from lensq.cli.run import run_files
         from lensq.cli.setup import choose_model, read_recipe, read_settings
 
+        settings = read_settings()
+        # As the worker's own limit too, so that no memory is kept for larger images.
+        settings.max_pixels = max_pixels = max_pixels or settings.max_pixels
         recipe = read_recipe(
             prompt=prompt, detail=detail.value, max_tokens=max_tokens, max_pixels=max_pixels
         )
-        choice = choose_model(read_settings(), model, device, dtype.value)
+        choice = choose_model(settings, model, device, dtype.value)
         failed = run_files(inputs, recipe, choice, data_dir, output)
     raise typer.Exit(SOME_FAILED if failed else 0)
 

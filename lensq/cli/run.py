@@ -60,7 +60,7 @@ def run_files(
 
         def on_loaded(loaded: Loaded) -> Report:
             """Only now is an earlier output replaced, since its lines are about to come again."""
-            say(f"Answering {len(files):,} files on {loaded.device} in {loaded.dtype}")
+            say(f"Running on {loaded.device} in {loaded.dtype}")
             file = stack.enter_context(output.open("w")) if output else sys.stdout
             return Lines(file, stack.enter_context(progress)).write
 

@@ -45,7 +45,9 @@ def read_recipe(**options: object) -> Recipe:
 
 def choose_model(settings: Settings, model: str | None, device: str, dtype: str) -> ModelChoice:
     name = settings.served(model) or str(model)
-    return ModelChoice(name, device, dtype, settings.kv_cache_bytes, settings.step_tokens)
+    return ModelChoice(
+        name, device, dtype, settings.kv_cache_bytes, settings.step_tokens, settings.max_pixels
+    )
 
 
 def start_logging() -> None:

@@ -17,15 +17,25 @@ from lensq.engine.request import ModelError
 from lensq.kernels.awq import GROUP_SIZES
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+SINGLE_FILE = "model.safetensors"
 NOT_THE_DECODERS = {"model_type", "auto_map", "_attn_implementation"}
-AWQ = {"quant_method": "awq", "version": "gemm", "bits": "4", "zero_point": "true"}
+AWQ = {
+    "quant_method": "awq",
+    "version": "gemm",
+    "format": "gemm",
+    "bits": "4",
+    "zero_point": "true",
+}
 
 
 class Checkpoint:
     """Opening one fetches only its small files. The weights come when they are asked for."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
-        self.name = model
+    def __init__(
+        self, model: str, revision: str | None = None, max_pixels: int | None = None
+    ) -> None:
+        """`max_pixels` takes the place of the checkpoint's own limit on an image's area."""
+        self.name, self.max_pixels = model, max_pixels
         self._local = Path(model).is_dir()
         self.folder = Path(model)
         if not self._local:
@@ -62,9 +72,11 @@ class Checkpoint:
         """The group size of an AWQ checkpoint. Any other quantisation is refused."""
         if not (stored := self.read("config.json").get("quantization_config")):
             return None
-        found = {name: str(stored.get(name, value)).lower() for name, value in AWQ.items()}
-        if found != AWQ or stored.get("group_size") not in GROUP_SIZES:
-            described = ", ".join(f"{x} {stored[x]}" for x in (*AWQ, "group_size") if x in stored)
+        found = AWQ | {name: str(stored[name]).lower() for name in AWQ if name in stored}
+        named = "quant_method" in stored and "llm" not in str(stored.get("backend"))
+        if not named or found != AWQ or stored.get("group_size") not in GROUP_SIZES:
+            shown = (*AWQ, "backend", "group_size")
+            described = ", ".join(f"{x} {stored[x]}" for x in shown if x in stored)
             raise ModelError(
                 f"{self.name} is quantised with {described}; lensq supports unquantised weights, "
                 f"and awq (gemm, 4 bits, zero points, a group size in {GROUP_SIZES})"
@@ -81,13 +93,19 @@ class Checkpoint:
         nested = self.read("processor_config.json").get("image_processor")
         if not (settings := nested or self.read("preprocessor_config.json")):
             raise ModelError(f"{self.name} has no preprocessor_config.json")
+        for step in ("do_resize", "do_rescale", "do_normalize"):
+            if settings.get(step) is False:
+                raise ModelError(f"{self.name} turns {step} off; lensq supports only on")
         return settings
 
     @cached_property
     def chat_template(self) -> str:
         """The processor's template, which knows about images, or else the tokenizer's."""
-        template = self.read("chat_template.json").get("chat_template")
-        if not (template := template or self.tokenizer.chat_template):
+        stored = (
+            self.read(f"{x}.json").get("chat_template")
+            for x in ("processor_config", "chat_template")
+        )
+        if not (template := next(filter(None, stored), self.tokenizer.chat_template)):
             raise ModelError(f"{self.name} has no chat template; use its instruction-tuned version")
         return str(template)
 
@@ -118,7 +136,9 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         index = self.read("model.safetensors.index.json")
-        names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+        names = sorted(set(index["weight_map"].values())) if index else [SINGLE_FILE]
+        if (self.folder / SINGLE_FILE).is_file():  # it wins over a stale index, as in transformers
+            names = [SINGLE_FILE]
         for name in names:
             if not self._local and not (self.folder / name).is_file():
                 with self._fetching():  # from the commit that the small files came from

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,11 +13,25 @@ from lensq.engine.request import ImageSpan
 Key = tuple[str, bytes]  # tenant, digest
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """Rows `start` to `end - 1` of a tenant's span."""
+
+    tenant: str
+    span: ImageSpan
+    start: int
+    end: int
+
+    @property
+    def key(self) -> Key:
+        return self.tenant, self.span.digest
+
+
 class EncoderCache:
     """A miss is recomputed, so the scheduler never waits on this cache.
 
-    It keeps the rows of the latest step even past its limit. So an image that takes several steps
-    to prefill is encoded once, however large it is.
+    A span that a step leaves unfinished is kept even past the limit. So an image that takes several
+    steps to prefill is encoded once, however large it is.
     """
 
     def __init__(self, encoder: Encoder, device: torch.device, limit: int, pack_bytes: int) -> None:
@@ -25,20 +40,27 @@ class EncoderCache:
         self._limit, self._pack_bytes = limit, pack_bytes
         self._rows: OrderedDict[Key, Tensor] = OrderedDict()  # least recently used first
 
-    def rows(self, wanted: list[tuple[str, ImageSpan]]) -> list[Tensor]:
-        """The rows of each tenant's span."""
-        keys = [(tenant, span.digest) for tenant, span in wanted]
-        missing = {
-            key: span for key, (_, span) in zip(keys, wanted, strict=True) if key not in self._rows
-        }
-        for pack in self._packs(missing):
-            self._encode(pack)
-        for key in keys:
-            self._rows.move_to_end(key)
-        in_use = len(set(keys))
-        while self.size > self._limit and len(self._rows) > in_use:
-            self.size -= self._rows.popitem(last=False)[1].nbytes
-        return [self._rows[key] for key in keys]
+    def rows(self, wanted: list[Wanted]) -> list[Tensor]:
+        """A step may want a few rows each of many large spans, so none is held whole for long."""
+        missing = {x.key: x.span for x in wanted if x.key not in self._rows}
+        unfinished = {x.key for x in wanted if x.end < x.span.length}
+        found: dict[int, Tensor] = {}
+        for pack in ({}, *self._packs(missing)):
+            if pack:
+                self._encode(pack)
+            for n, x in enumerate(wanted):
+                if n not in found and x.key in self._rows:
+                    self._rows.move_to_end(x.key)
+                    cut = self._rows[x.key][x.start : x.end]
+                    found[n] = cut if len(cut) == x.span.length else cut.clone()
+            self._evict(sparing=unfinished)
+        return [found[n] for n in range(len(wanted))]
+
+    def _evict(self, sparing: set[Key]) -> None:
+        while self.size > self._limit:
+            if not (oldest := next((key for key in self._rows if key not in sparing), None)):
+                return
+            self.size -= self._rows.pop(oldest).nbytes
 
     def _packs(self, spans: dict[Key, ImageSpan]) -> Iterator[dict[Key, ImageSpan]]:
         pack: dict[Key, ImageSpan] = {}

@@ -9,6 +9,7 @@ from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.encoder_cache import EncoderCache
 from lensq.engine.hardware import Hardware
 from lensq.engine.memory import count_blocks
+from lensq.engine.models.family import Family
 from lensq.engine.models.registry import family_of
 from lensq.engine.models.weights import Weights
 from lensq.engine.options import EngineOptions
@@ -41,7 +42,8 @@ class Engine:
     ) -> None:
         """Raises `ModelError`, or `KernelMismatchError` if this device computes wrongly."""
         family, awq_group = family_of(checkpoint), checkpoint.awq_group
-        self.hardware = hardware = hardware or Hardware.choose(options, checkpoint.stored_dtype)
+        stored_dtype = None if family.overflows_float16 else checkpoint.stored_dtype
+        self.hardware = hardware = hardware or Hardware.choose(options, stored_dtype)
         check_for(family, awq_group, hardware)
         kernels, device, dtype = hardware.kernels, hardware.device, hardware.dtype
         try:
@@ -50,12 +52,9 @@ class Engine:
             weights.finish()
             blocks = count_blocks(family, encoder, decoder, hardware, options)
         except torch.OutOfMemoryError as error:
-            message = f"{checkpoint.name} and its largest image do not fit in {device}'s memory"
-            raise ModelError(message) from error
+            raise _no_room(checkpoint, family) from error
         if blocks < 1:
-            raise ModelError(
-                f"{checkpoint.name} and its largest image leave no room for a KV cache"
-            )
+            raise _no_room(checkpoint, family)
         images = EncoderCache(
             encoder, hardware.device, options.encoder_cache_bytes, hardware.pack_bytes
         )
@@ -146,3 +145,10 @@ class Engine:
                 f"but {bound} holds {limit} for prompt and answer together",
             )
         return asked or min(DEFAULT_MAX_TOKENS, limit - prompt)
+
+
+def _no_room(checkpoint: Checkpoint, family: Family) -> ModelError:
+    advice = "; a lower max_pixels needs less" if family.takes_max_pixels else ""
+    return ModelError(
+        f"{checkpoint.name} and its largest image leave no room for a KV cache{advice}"
+    )

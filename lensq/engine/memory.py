@@ -62,9 +62,11 @@ def rehearse(family: Family, encoder: Encoder, decoder: Decoder, hardware: Hardw
 def encoder_bytes(family: Family, hardware: Hardware) -> int:
     """A bound on the encoder's peak, for a CPU, where a rehearsal could take many minutes."""
     tower, largest = family.tower, family.largest_view()
-    pixels = 2 * largest.pixels.size * _pack_size(family, hardware)  # an overview can double them
-    per_patch = hardware.dtype.itemsize * (8 * tower.width + 2 * tower.inner) + 8 * tower.width
-    return 4 * pixels + pixels // (3 * tower.patch**2) * per_patch
+    # A view may get an overview, which is as large as the table of positions at most.
+    patches = largest.pixels.size // (3 * tower.patch**2) + tower.side**2
+    values = 12 * tower.width + 3 * tower.inner
+    per_patch = hardware.dtype.itemsize * values + 4 * (3 * tower.width + 6 * tower.patch**2)
+    return _pack_size(family, hardware) * patches * per_patch
 
 
 def _pack_size(family: Family, hardware: Hardware) -> int:

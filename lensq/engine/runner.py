@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lensq.engine.decode_graphs import DecodeGraphs
-from lensq.engine.encoder_cache import EncoderCache
+from lensq.engine.encoder_cache import EncoderCache, Wanted
 from lensq.engine.hardware import Hardware
 from lensq.engine.models.decoder import Decoder, ImageRows
 from lensq.engine.scheduler import Plan
@@ -41,21 +41,20 @@ class Runner:
 
     def _image_rows(self, plan: Plan) -> ImageRows | None:
         """Exactly the encoder rows that the plan covers, and where in the step they go."""
-        wanted, cuts, targets = [], [], list[int]()
+        wanted, targets = [], list[int]()
         offset = 0
         for stretch in plan:
             for span in stretch.sequence.spans_in(stretch.start, stretch.end):
                 start, end = max(span.start, stretch.start), min(span.end, stretch.end)
-                wanted.append((stretch.sequence.request.tenant, span))
-                cuts.append(slice(start - span.start, end - span.start))
+                tenant = stretch.sequence.request.tenant
+                wanted.append(Wanted(tenant, span, start - span.start, end - span.start))
                 targets += range(offset + start - stretch.start, offset + end - stretch.start)
             offset += stretch.length
         if not (found := self.images.rows(wanted)):
             return None
-        covered = torch.cat([rows[cut] for rows, cut in zip(found, cuts, strict=True)])
         return ImageRows(
             targets=torch.tensor(targets).to(self._device, non_blocking=True),
-            levels=covered.view(len(targets), -1, self._decoder.config.width),
+            levels=torch.cat(found).view(len(targets), -1, self._decoder.config.width),
         )
 
 

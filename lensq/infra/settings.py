@@ -55,6 +55,7 @@ class Settings(BaseSettings):
     grace_seconds: NonNegativeFloat = 20
     kv_cache_bytes: ByteSize | None = None
     step_tokens: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
 
     @field_validator("store")
     @classmethod

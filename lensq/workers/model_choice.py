@@ -13,6 +13,7 @@ class ModelChoice:
     dtype: str = "auto"
     kv_cache_bytes: int | None = None
     step_tokens: int | None = None
+    max_pixels: int | None = None
 
     @property
     def options(self) -> EngineOptions:
@@ -24,9 +25,12 @@ class ModelChoice:
         )
 
     @property
-    def source(self) -> tuple[str, str | None]:
+    def source(self) -> tuple[str, str | None, int | None]:
+        """The arguments of a `Checkpoint`."""
         name, at, revision = self.model.rpartition("@")
-        return (name, revision) if at and not Path(self.model).is_dir() else (self.model, None)
+        if at and not Path(self.model).is_dir():
+            return name, revision, self.max_pixels
+        return self.model, None, self.max_pixels
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import save_file
 
 from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import PUBLISHED, TINY
-from lensq.engine import memory
+from lensq.engine import engine, memory
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.models.registry import family_of
 from lensq.engine.models.weights import Weights
@@ -25,7 +26,7 @@ from lensq.engine.vocabulary import Vocabulary
 from lensq.kernels.reference import Kernels
 from tests.engine.driver import GREEDY, Driver, seen
 from tests.founding_faults import padded
-from tests.oracles import oracle
+from tests.oracles import oracle, tensors_in
 from tests.samples import TOLERANCE, Picture, ask, assert_same, distance, for_engine, reference
 
 each_family = pytest.mark.parametrize("name", TINY)
@@ -164,7 +165,10 @@ def test_the_tiny_models_notice_a_mirrored_image_and_shifted_positions(models, n
 
 
 @each_family
-def test_a_whole_model_matches_on_the_triton_kernels_with_padded_decode_buffers(models, name):
+def test_a_whole_model_matches_on_the_triton_kernels_with_padded_decode_buffers(
+    models, name, monkeypatch
+):
+    monkeypatch.setattr(engine, "check_for", lambda *_: {})  # slow in the interpreter
     hardware = {} if torch.cuda.is_available() else {"capture": lambda run: run}
     driver = Driver(models(name), 60, hardware, kernels="triton", device="auto", step_sequences=3)
     conversations = [ask(Picture(60, 40, detail="low"), "Hi"), ask("Only text")]
@@ -239,6 +243,45 @@ def test_an_image_larger_than_the_encoder_cache_is_encoded_once_however_many_ste
     assert (len(calls), driver.engine.runner.images.size) == (1, 0)
 
 
+def test_a_step_that_wants_the_last_rows_of_many_images_holds_one_at_a_time(models):
+    driver, sizes = Driver(models("qwen3"), encoder_cache_bytes=0, hardware={"pack_bytes": 1}), []
+    cache, pictures = driver.engine.runner.images, [Picture(250, 150, seed) for seed in range(5)]
+    driver.together([ask(picture, "One") for picture in pictures])
+    encoder = cache._encoder
+    cache._encoder = lambda views: sizes.append(cache.size) or encoder(views)
+    again = [ask(picture, "Two") for picture in pictures]
+    for answer, conversation in zip(driver.together(again), again, strict=True):
+        assert_same(answer, reference(driver.model, conversation))
+        assert answer.cached_tokens > 16
+    assert sizes == [0] * 5
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_stored_head_is_used_although_the_config_says_tied(tmp_path, trained):
+    model = RandomCheckpoint(tmp_path, TINY["qwen2"]).save()
+    tensors = tensors_in(tmp_path)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].roll(int(trained), 0)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})  # the index is now stale
+    assert_same(Driver(model).alone(CONVERSATION), reference(model, CONVERSATION))
+
+
+@pytest.mark.parametrize(
+    ("stored", "own"),
+    [
+        ({"max_pixels": 100 * 28**2, "size": {"longest_edge": 10**7}}, None),
+        ({"max_pixels": None, "size": {"longest_edge": 100 * 28**2}}, None),
+        ({"max_pixels": None, "size": {"max_pixels": 100 * 28**2}}, None),
+        ({}, 100 * 28**2),
+    ],
+)
+def test_qwens_limit_is_read_in_each_spelling_or_set_by_the_worker(tmp_path, stored, own):
+    spec = PUBLISHED["Qwen2-VL-7B"]
+    RandomCheckpoint(tmp_path, replace(spec, image_settings=spec.image_settings | stored))
+    family = family_of(Checkpoint(str(tmp_path), max_pixels=own))
+    assert family.lay_out(ImagePart(Image.new("RGB", (560, 560)))).views[0].length == 100
+    assert family.largest_view().length < 300
+
+
 def test_the_encoders_peak_is_kept_out_of_the_kv_pool(models, monkeypatch):
     driver = driver_for(models("qwen2"))
     needed = memory.encoder_bytes(driver.prompter._family, driver.engine.hardware)
@@ -294,6 +337,8 @@ AWQ = TINY["awq"].config["quantization_config"]
         ),
         ("awq", {"quantization_config": AWQ | {"version": "gemv"}}, "version gemv.*gemm"),
         ("awq", {"quantization_config": AWQ | {"bits": 8}}, "bits 8"),
+        ("awq", {"quantization_config": {"bits": 4, "group_size": 64}}, "bits 4, group_size 64"),
+        ("awq", {"quantization_config": AWQ | {"backend": "llm-awq"}}, "backend llm-awq"),
         ("minicpm", {"version": 2.6}, "MiniCPM-V 2.6; lensq supports 2.5"),
         (
             "llava",

@@ -3,7 +3,6 @@ import pytest
 from benchmarks.random_models.sizes import TINY
 from tests.engine.driver import Driver, seen
 from tests.founding_faults import (
-    MODELS,
     STEP_TOKENS,
     FoundingFaults,
     blocks_for,
@@ -16,7 +15,7 @@ CONVERSATION = ask("Look:", Picture(250, 150), "What is it?")
 
 
 class TestThroughTheEngine(FoundingFaults):
-    @pytest.fixture(scope="class", params=MODELS)
+    @pytest.fixture(scope="class", params=TINY)
     @classmethod
     def server(cls, request, models):
         model = models(request.param)

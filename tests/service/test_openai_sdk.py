@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from benchmarks.random_models.sizes import TINY
 from examples.local_service import local_service
 from lensq.engine.checkpoint import Checkpoint
-from tests.founding_faults import MODELS, STEP_TOKENS, FoundingFaults, blocks_for, kv_bytes_for
+from tests.founding_faults import STEP_TOKENS, FoundingFaults, blocks_for, kv_bytes_for
 from tests.samples import (
     TOKENS,
     Picture,
@@ -76,7 +77,7 @@ def small(tiny, s3):
 
 
 class TestThroughTheSdk(FoundingFaults):
-    @pytest.fixture(scope="class", params=MODELS)
+    @pytest.fixture(scope="class", params=[*TINY, "real"])
     @classmethod
     def server(cls, request, models):
         model = models(request.param)
@@ -167,11 +168,12 @@ def test_sampling_parameters_reach_the_engine(small):
 
 
 def test_a_stop_string_ends_the_answer_and_extras_come_only_on_request(small):
-    whole = small.complete(SIMPLE, max_tokens=60).choices[0].message.content
+    varied = {"max_tokens": 60, "temperature": 1, "seed": 1}
+    whole = small.complete(SIMPLE, **varied).choices[0].message.content
     stop = next(character for character in whole if character.isascii())
     plain = small.complete(
         SIMPLE,
-        max_tokens=60,
+        **varied,
         stop=stop,
         logprobs=None,
         top_logprobs=None,

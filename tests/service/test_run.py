@@ -58,6 +58,15 @@ def test_each_file_gets_its_answer_or_its_own_error_and_a_rerun_does_only_what_c
         (tmp_path / "deep" / "b.jpg").write_bytes(pictures["b.jpg"].png())
 
 
+def test_max_pixels_reaches_the_model(models, tmp_path):
+    model, picture = models("qwen2.5"), Picture(300, 200, max_pixels=9000)
+    (tmp_path / "a.png").write_bytes(picture.png())
+    options = ["--model", model, "--dtype", "float32", "--data-dir", tmp_path, "--prompt", "Hi"]
+    _, out, _ = lensq("run", tmp_path, "--max-pixels", 9000, "--max-tokens", TOKENS, *options)
+    assert json.loads(out)["text"] == expected_text(model, picture, "Hi")
+    assert json.loads(out)["text"] != expected_text(model, Picture(300, 200), "Hi")
+
+
 def test_an_interrupted_run_keeps_what_finished_leaves_no_process_and_resumes(tmp_path, options):
     (photos := tmp_path / "photos").mkdir()
     for n in range(900):
@@ -91,6 +100,7 @@ def test_a_run_that_cannot_start_says_why_and_spoils_no_file(tiny, tmp_path, opt
         (["phots", "-o", earlier], "no such file or folder as phots"),
         (["https://example.invalid/a.png"], "not a file, a folder or an s3:// URL"),
         ([photo, "--prompt", "\udcff"], "--prompt"),
+        ([photo, "--max-pixels", 5000], "has no max_pixels"),
         ([photo, "-o", theirs], "not an earlier output"),
         ([photo, "-o", photo], "not an earlier output"),
         ([photo, "-o", tmp_path / "out.csv"], "not CSV"),

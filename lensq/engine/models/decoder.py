@@ -97,12 +97,16 @@ class Decoder:
         self._embeddings = body.take("embed_tokens.weight", config.vocabulary, config.width)
         self._layers = [Layer(config, body.under(f"layers.{n}")) for n in range(config.layers)]
         self._norm = body.take("norm.weight", config.width)
-        if config.tied:
-            head.skip("lm_head.weight")
-            # Not packed for speed, which would make a second copy of the table.
-            self._head: Linear = partial(F.linear, weight=self._embeddings)
-        else:
-            self._head = head.linear({"lm_head": config.vocabulary}, config.width)
+        self._head = self._load_head(head)
+
+    def _load_head(self, weights: Weights) -> Linear:
+        """A fine-tune may have trained its own head, although its config still says tied."""
+        config = self.config
+        if not config.tied or weights.shape("lm_head.weight"):
+            own = weights.take("lm_head.weight", config.vocabulary, config.width)
+            if not (config.tied and own.equal(self._embeddings)):
+                return self._kernels.linear(own)
+        return partial(F.linear, weight=self._embeddings)  # packing would copy the table
 
     def __call__(
         self,

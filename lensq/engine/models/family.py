@@ -45,6 +45,7 @@ class Family(ABC):
     joiner: str | None = None  # if the template takes one string a turn: what goes between parts
     end_tokens: tuple[str, ...] = ()  # that end a turn, whatever the checkpoint's configs say
     takes_max_pixels = False
+    overflows_float16 = False
 
     @abstractmethod
     def lay_out(self, part: ImagePart) -> Layout:

@@ -23,13 +23,15 @@ class Llava(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, settings = checkpoint.config, checkpoint.image_settings
         self._size: int = config.vision_config.image_size
+        size = settings["size"]
         for part, found, supported in [
             ("tower", config.vision_config.model_type, "clip_vision_model"),
             ("decoder", config.text_config.model_type, "llama"),
             ("projector", config.projector_hidden_act, "gelu"),
             ("features", config.vision_feature_select_strategy, "default"),
             ("feature layer", config.vision_feature_layer, -2),
-            ("image size", settings.get("size"), {"shortest_edge": self._size}),
+            ("image size", size["shortest_edge"] if isinstance(size, dict) else size, self._size),
+            ("centre crop", settings.get("do_center_crop", True), True),
             ("padding", bool(settings.get("do_pad")), False),
         ]:
             if found != supported:

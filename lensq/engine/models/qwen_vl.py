@@ -19,7 +19,6 @@ from lensq.engine.request import ImagePart, RequestError
 
 MAX_RATIO = 200
 LOW_TOKENS = 256
-DEFAULT_AREAS = {"shortest_edge": 56 * 56, "longest_edge": 1280 * 28 * 28}
 
 
 class Qwen2VL(Family):
@@ -34,9 +33,9 @@ class Qwen2VL(Family):
         self._qwen_tower = self._tower(config.vision_config)
         self.tower = self._qwen_tower.tower
         self._unit = self.tower.patch * MERGE  # a token's side in pixels
-        areas = DEFAULT_AREAS | (settings.get("size") or {})  # these are areas, despite their names
-        self._least: int = settings.get("min_pixels") or areas["shortest_edge"]
-        self._most: int = settings.get("max_pixels") or areas["longest_edge"]
+        self._least = _area(settings, "min_pixels", "shortest_edge") or 4 * 28**2
+        self._most = _area(settings, "max_pixels", "longest_edge") or 1280 * 28**2
+        self._most = checkpoint.max_pixels or self._most
         self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
         self._mean, self._std = settings["image_mean"], settings["image_std"]
 
@@ -48,14 +47,14 @@ class Qwen2VL(Family):
         columns, rows = self._grid(part.image.size, min(self._least, most), most)
         size = columns * self._unit, rows * self._unit
         if most > self._most and math.prod(size) > self._most:  # memory is reserved for no more
-            message = f"max_pixels is {most}, but this model's limit is {self._most}"
+            message = f"max_pixels is {most}, but this worker's limit is {self._most}"
             raise RequestError("image_too_large", message)
         pixels = np.array(part.image.resize(size, self._resample))
         return Layout(self.placeholder, [View(pixels, rows * columns, columns)])
 
     def largest_view(self) -> View:
         # Rounding can overshoot: by a row and a column when enlarging, or on the thinnest strips.
-        tokens = max(self._most, 2 * self._least) // self._unit**2
+        tokens = max(self._most, 2 * min(self._least, self._most)) // self._unit**2
         side = math.ceil(math.sqrt(max(tokens, MAX_RATIO)))
         return View(blank(side * self._unit, side * self._unit), side * side, side)
 
@@ -92,6 +91,8 @@ class Qwen2VL(Family):
 
 
 class Qwen25VL(Qwen2VL):
+    overflows_float16 = True  # in the tower's last layer, on large images
+
     def _tower(self, vision: Any) -> QwenTowerConfig:
         tower = _layers(vision, vision.hidden_size, vision.intermediate_size, gated=True)
         return QwenTowerConfig(
@@ -118,6 +119,12 @@ class Qwen3VL(Qwen2VL):
             patch_bias=True,
             taps=tuple(vision.deepstack_visual_indexes),
         )
+
+
+def _area(settings: dict[str, Any], name: str, edge: str) -> int | None:
+    """It is stored in one of three ways. Those called edges are areas too."""
+    size = settings.get("size") or {}
+    return next((int(x) for x in (settings.get(name), size.get(name), size.get(edge)) if x), None)
 
 
 def _layers(vision: Any, width: int, inner: int, gated: bool = False) -> TowerConfig:

@@ -30,6 +30,9 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"lensq supports {', '.join(FAMILIES)}"
         )
     try:
-        return FAMILIES[model_type](checkpoint)
+        family = FAMILIES[model_type](checkpoint)
     except KeyError as error:
         raise ModelError(f"the configs of {checkpoint.name} lack {error}") from error
+    if checkpoint.max_pixels and not family.takes_max_pixels:
+        raise ModelError(f"{checkpoint.name} has no max_pixels, since it scales to fixed sizes")
+    return family

@@ -34,7 +34,7 @@ class SmolVLM(Family):
         self._resample = Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
         self._mean, self._std = settings["image_mean"], settings["image_std"]
         self._length = (self.tower.side // self._shuffle) ** 2
-        if self._tile != config.vision_config.image_size or not settings.get("do_resize", True):
+        if self._tile != config.vision_config.image_size:
             raise ModelError(f"{checkpoint.name} must resize images to tiles of its tower's size")
 
     def lay_out(self, part: ImagePart) -> Layout:

@@ -132,8 +132,10 @@ def test_prefer_wait_returns_when_the_job_ends_or_the_time_is_up(api, monkeypatc
     job = api.post("/v1/jobs", json=HI, headers={"Prefer": "respond-async, wait=1"})
     assert (job.json()["status"], job.elapsed.total_seconds() >= 1) == ("queued", True)
     url = f"/v1/jobs/{job.json()['id']}"
-    threading.Timer(0.3, api.post, [f"{url}/cancel"]).start()
+    cancel = threading.Timer(0.3, api.post, [f"{url}/cancel"])
+    cancel.start()
     assert api.get(url, headers={"Prefer": "wait=600"}).json()["status"] == "cancelled"
+    cancel.join()
 
 
 @pytest.mark.parametrize(

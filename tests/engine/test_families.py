@@ -148,6 +148,14 @@ def test_a_published_size_builds_with_every_tensor_accounted_for(folder, name):
         assert 42e9 < sum(read().nbytes for read in tensors.values()) < 44e9
 
 
+def test_sizes_that_llavas_config_leaves_to_the_class_defaults_are_filled_in(folder, tmp_path):
+    spec = PUBLISHED["LLaVA-1.5-7B"]
+    stated = ("model_type", "max_position_embeddings", "rms_norm_eps", "vocab_size")
+    text = {name: spec.config["text_config"][name] for name in stated}
+    sparse = RandomCheckpoint(tmp_path, replace(spec, config=spec.config | {"text_config": text}))
+    assert family_of(sparse).decoder == family_of(published("LLaVA-1.5-7B", folder)).decoder
+
+
 @each_family
 def test_the_tiny_models_notice_a_mirrored_image_and_shifted_positions(models, name):
     driver = driver_for(models(name))

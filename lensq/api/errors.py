@@ -8,7 +8,6 @@ from fastapi.responses import JSONResponse
 from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 
-from lensq.infra.queue import QueueError
 from lensq.infra.store import StoreError
 from lensq.jobs.errors import JobError
 
@@ -49,11 +48,9 @@ def handle_errors(app: FastAPI) -> None:
         return response
 
     @app.exception_handler(StoreError)
-    @app.exception_handler(QueueError)
-    async def unavailable(_: Request, error: Exception) -> JSONResponse:
+    async def unavailable(_: Request, error: StoreError) -> JSONResponse:
         log.warning("%s", error)
-        part = "store" if isinstance(error, StoreError) else "queue"
-        return _body(503, f"{part}_unavailable", f"the {part} is unavailable; try again shortly")
+        return _body(503, "store_unavailable", "the store is unavailable; try again shortly")
 
     @app.exception_handler(Exception)
     async def crashed(_: Request, error: Exception) -> JSONResponse:

@@ -45,15 +45,19 @@ class EncoderCache:
         missing = {x.key: x.span for x in wanted if x.key not in self._rows}
         unfinished = {x.key for x in wanted if x.end < x.span.length}
         found: dict[int, Tensor] = {}
-        for pack in ({}, *self._packs(missing)):
-            if pack:
-                self._encode(pack)
+
+        def cut_and_evict() -> None:
             for n, x in enumerate(wanted):
                 if n not in found and x.key in self._rows:
                     self._rows.move_to_end(x.key)
                     cut = self._rows[x.key][x.start : x.end]
                     found[n] = cut if len(cut) == x.span.length else cut.clone()
             self._evict(sparing=unfinished)
+
+        cut_and_evict()  # the hits first, before a new span can push them out
+        for pack in self._packs(missing):
+            self._encode(pack)
+            cut_and_evict()
         return [found[n] for n in range(len(wanted))]
 
     def _evict(self, sparing: set[Key]) -> None:

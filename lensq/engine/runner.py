@@ -23,21 +23,19 @@ class Runner:
         self._cache = torch.empty(
             decoder.config.cache_shape(blocks), dtype=hardware.dtype, device=hardware.device
         )
-        self._decode = partial(_forward_text, decoder, self._cache)
+        self._forward = partial(_forward, decoder, self._cache)
         self._graphs = None
         if hardware.capture:
             width = min(blocks, blocks_for(decoder.config.context))
             buffers = StepInputs.padding(hardware.step_sequences, width, self._device)
-            self._graphs = DecodeGraphs(self._decode, buffers, hardware.capture)
+            self._graphs = DecodeGraphs(self._forward, buffers, hardware.capture)
 
     def run(self, plan: Plan) -> Tensor:
         """The logits after each stretch: [stretches, vocabulary]."""
-        inputs = StepInputs.of(plan, self._device)
-        if images := self._image_rows(plan):
-            return self._decoder(inputs.token_ids, inputs.places, inputs.pages, self._cache, images)
-        if self._graphs and inputs.pages.longest_query == 1:
+        inputs, images = StepInputs.of(plan, self._device), self._image_rows(plan)
+        if self._graphs and not images and inputs.pages.longest_query == 1:
             return self._graphs(inputs)
-        return self._decode(inputs)
+        return self._forward(inputs, images)
 
     def _image_rows(self, plan: Plan) -> ImageRows | None:
         """Exactly the encoder rows that the plan covers, and where in the step they go."""
@@ -58,5 +56,7 @@ class Runner:
         )
 
 
-def _forward_text(decoder: Decoder, cache: Tensor, inputs: StepInputs) -> Tensor:
-    return decoder(inputs.token_ids, inputs.places, inputs.pages, cache)
+def _forward(
+    decoder: Decoder, cache: Tensor, inputs: StepInputs, images: ImageRows | None = None
+) -> Tensor:
+    return decoder(inputs.token_ids, inputs.places, inputs.pages, cache, images)

@@ -61,7 +61,7 @@ class Reply:
             return self._answer(complete=True)
         watched = sampling.stop_on_repetition and not sampling.ignore_eos
         if watched and is_looping(self._token_ids, self._vocabulary):
-            return replace(self._answer(complete=False), looped=True)
+            return replace(self._answer(complete=False), length_reason="repetition")
         return self._answer(complete=False) if len(self._token_ids) == self._max_tokens else None
 
     def skip_ahead(self) -> Answer | None:
@@ -89,6 +89,7 @@ class Reply:
             token_ids=self._token_ids,
             cached_tokens=self.sequence.cached_tokens or 0,
             logprobs=self._logprobs or None,
+            length_reason=None if complete or self._transcript.stopped else "max_tokens",
         )
 
     def _logprob(

@@ -8,10 +8,13 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-DEFAULT_MAX_TOKENS = 1024
+DEFAULT_MAX_TOKENS = 8192
 
 Detail = Literal["low", "auto", "high"]
 FinishReason = Literal["stop", "length"]
+LengthReason = Literal["max_tokens", "context", "repetition"]
+# Where a prompt ends: inside a thinking model's reasoning, or where the model may begin some.
+Thinking = Literal["begun", "optional"]
 Pixels = npt.NDArray[np.uint8]
 
 
@@ -54,6 +57,7 @@ class Message:
 
     role: Literal["system", "user", "assistant"]
     parts: Iterable[str | ImagePart | ImageFile]
+    reasoning: str | None = None  # that came with an earlier answer
 
 
 @dataclass(frozen=True)
@@ -80,33 +84,38 @@ class Prompt:
     spans: tuple[ImageSpan, ...] = ()
     # Each token's place on RoPE's axes, [tokens, 3]. None where that is its index on all three.
     places: npt.NDArray[np.int32] | None = None
+    thinking: Thinking | None = None
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to choose tokens and when to stop. A temperature of 0 is greedy."""
+    """How to choose tokens and when to stop. A temperature of 0 is greedy.
+
+    Where `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the checkpoint's value applies.
+    """
 
     max_tokens: int | None = None  # None: DEFAULT_MAX_TOKENS, or what room the prompt leaves
     temperature: float = 0.0
-    top_p: float = 1.0
+    top_p: float | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
     top_logprobs: int | None = None  # None: no logprobs; 0: only the chosen token's
     ignore_eos: bool = False
     n: int = 1  # choices
-    top_k: int = 0  # 0: every token
-    min_p: float = 0.0
+    top_k: int | None = None  # 0: every token
+    min_p: float | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_on_repetition: bool = True
+    skip_special_tokens: bool = False
 
     @property
     def shifts(self) -> bool:
         """Whether a penalty or a bias changes the logits."""
         added = self.frequency_penalty or self.presence_penalty or self.logit_bias
-        return bool(added) or self.repetition_penalty != 1
+        return bool(added) or self.repetition_penalty not in (None, 1)
 
 
 class TokenMask(Protocol):
@@ -154,8 +163,10 @@ class Answer:
     token_ids: list[int]  # every token made, the end token included
     cached_tokens: int
     logprobs: list[Logprob] | None  # one for each of `token_ids`
-    looped: bool = False  # it was cut off for repeating itself
+    length_reason: LengthReason | None = None
+    reasoning: str | None = None
     labels: dict[str, float] | None = None  # each one's probability among them
+    label_coverage: float | None = None  # the share of all probability that they hold together
     others: tuple["Answer", ...] = ()  # the choices after this first one
 
 
@@ -168,6 +179,7 @@ class Delta:
     index: int
     text: str
     logprobs: list[Logprob]
+    reasoning: str = ""
 
 
 @dataclass(frozen=True)

@@ -78,17 +78,18 @@ def _sample(scores: Tensor, settings: list[Sampling], draws: list[float]) -> Ten
     Each cut is a value, not a rank, so tokens that tie stay or go together in any order.
     """
     table = [
-        (max(s.temperature, COLDEST), s.top_p, s.min_p, draw)
+        (max(s.temperature, COLDEST), 1 if s.top_p is None else s.top_p, s.min_p or 0, draw)
         for s, draw in zip(settings, draws, strict=True)
     ]
     temperature, top_p, min_p, uniform = torch.tensor(table, device=scores.device).split(1, dim=-1)
     scores = (scores - scores.amax(dim=-1, keepdim=True)) / temperature
-    if rows := [n for n, s in enumerate(settings) if 0 < s.top_k < scores.shape[-1]]:
-        ranks, own = [settings[n].top_k - 1 for n in rows], scores[rows]
+    if top_k := {n: k for n, s in enumerate(settings) if (k := s.top_k) and k < scores.shape[-1]}:
+        rows, ranks = list(top_k), [k - 1 for k in top_k.values()]
+        own = scores[rows]
         least = own.topk(max(ranks) + 1).values[range(len(rows)), ranks]
         scores[rows] = own.masked_fill_(own < least[:, None], -math.inf)
     weights = scores.softmax(dim=-1)
-    if rows := [n for n, s in enumerate(settings) if s.top_p < 1]:
+    if rows := [n for n, s in enumerate(settings) if s.top_p not in (None, 1)]:
         weights[rows] = _nucleus(weights[rows], top_p[rows])
     if any(s.min_p for s in settings):
         weights *= weights >= min_p * weights.amax(dim=-1, keepdim=True)

@@ -29,7 +29,7 @@ class Penalties:
 
     def __init__(self, sampling: Sampling, prompt: list[int]) -> None:
         self.shifts = dict(sampling.logit_bias)
-        self.damped = set(prompt if sampling.repetition_penalty != 1 else ())
+        self.damped = set(prompt if sampling.repetition_penalty not in (None, 1) else ())
         self._sampling = sampling
         self._counts = Counter[int]()
 
@@ -47,7 +47,7 @@ def steer(scores: Tensor, settings: list[Sampling], steering: list[Steering]) ->
     device = scores.device
     if any(x.damped for x in steering):
         rows, tokens = places_of([x.damped for x in steering], device)
-        factor = torch.tensor([s.repetition_penalty for s in settings], device=device)[rows]
+        factor = torch.tensor([s.repetition_penalty or 1.0 for s in settings], device=device)[rows]
         old = scores[rows, tokens]
         scores[rows, tokens] = torch.where(old > 0, old / factor, old * factor)
     if any(shifts := [x.shifts or {} for x in steering]):

@@ -26,6 +26,7 @@ class Logprobs(BaseModel):
 class AssistantMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
     content: str
+    reasoning_content: str | None = Field(default=None, exclude_if=_absent)
 
 
 class Choice(BaseModel):
@@ -34,10 +35,11 @@ class Choice(BaseModel):
     finish_reason: Literal["stop", "length"]
     logprobs: Logprobs | None = None
     token_ids: list[int] | None = Field(default=None, exclude_if=_absent)
-    length_reason: Literal["max_tokens", "repetition"] | None = Field(
+    length_reason: Literal["max_tokens", "context", "repetition"] | None = Field(
         default=None, exclude_if=_absent
     )
     labels: dict[str, float] | None = Field(default=None, exclude_if=_absent)  # they sum to 1
+    label_coverage: float | None = Field(default=None, exclude_if=_absent)
 
 
 class PromptDetails(BaseModel):
@@ -58,6 +60,7 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[Choice]
     usage: Usage
+    system_fingerprint: str | None = Field(default=None, exclude_if=_absent)
     prompt_token_ids: list[int] | None = Field(default=None, exclude_if=_absent)
 
 
@@ -69,3 +72,4 @@ class Piece(BaseModel):
     index: int  # of the choice
     text: str
     logprobs: list[TokenLogprob]
+    reasoning: str = ""

@@ -6,13 +6,26 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from lensq.jobs.answer_forms import Labels, Schema
 from lensq.jobs.errors import JobError, describe
-from lensq.jobs.request import ChatRequest, Detail, MaxPixels, WebhookUrl
+from lensq.jobs.request import (
+    ChatRequest,
+    Detail,
+    MaxPixels,
+    RepetitionPenalty,
+    TemplateKwargs,
+    WebhookUrl,
+)
 
 DEFAULT_PROMPT = "Describe this image."
 RECIPE_NAME, RECIPE_ERROR_NAME = "lensq.json", "lensq.error.json"
 MAX_RECIPE_BYTES = 2**20
 
 S3Url = Annotated[str, Field(pattern=r"^s3://[^/]+", max_length=1100)]
+# A recipe's JSON is hashed to recognise a repeated call, so an option that is not given is left out.
+_IF_GIVEN = Field(exclude_if=lambda value: value is None)
+_PASSED_ON = {
+    *("max_tokens", "max_pixels", "labels", "format_hint", "skip_special_tokens"),
+    *("chat_template_kwargs", "repetition_penalty"),
+}
 
 
 class Recipe(BaseModel):
@@ -27,6 +40,10 @@ class Recipe(BaseModel):
     model: str | None = None
     output: S3Url | None = None
     webhook_url: WebhookUrl = None
+    format_hint: Annotated[bool | None, _IF_GIVEN] = None
+    skip_special_tokens: Annotated[bool | None, _IF_GIVEN] = None
+    chat_template_kwargs: Annotated[TemplateKwargs | None, _IF_GIVEN] = None
+    repetition_penalty: Annotated[RepetitionPenalty, _IF_GIVEN] = None
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -49,6 +66,8 @@ class Recipe(BaseModel):
     def _has_one_form(self) -> Self:
         if self.labels and self.schema_ is not None:
             raise ValueError("labels cannot be combined with a schema")
+        if self.labels and self.repetition_penalty not in (None, 1):
+            raise ValueError("labels cannot be combined with repetition_penalty")
         return self
 
     @property
@@ -65,7 +84,7 @@ class Recipe(BaseModel):
             {"type": "image_url", "image_url": {"url": url, "detail": self.detail}},
             {"type": "text", "text": self.prompt},
         ]
-        asked = self.model_dump(include={"max_tokens", "max_pixels", "labels"})
+        asked = self.model_dump(include=_PASSED_ON)
         if self.wants_json:
             form = {"type": "json_schema", "json_schema": {"schema": self.schema_}}
             asked["response_format"] = form

@@ -2,16 +2,43 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import to_json
 
 from lensq.jobs.answer_forms import Labels as Labels
 from lensq.jobs.answer_forms import Schema
 
 MAX_MESSAGES, MAX_PARTS, MAX_IMAGES = 2048, 2048, 1000
+MAX_TEMPLATE_KWARGS_BYTES = 16 * 1024
+
+
+def _as_integer(given: Any) -> Any:
+    """JSON has one kind of number, and pandas writes 40 as 40.0."""
+    return int(given) if isinstance(given, float) and given.is_integer() else given
+
+
+def _small(kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if len(to_json(kwargs)) > MAX_TEMPLATE_KWARGS_BYTES:
+        raise ValueError(f"it may have {MAX_TEMPLATE_KWARGS_BYTES // 1024} KiB at most")
+    return kwargs
+
+
+_WHOLE = BeforeValidator(_as_integer)
 
 Detail = Literal["low", "auto", "high"]
-MaxPixels = Annotated[int | None, Field(ge=1, le=2**31)]
+MaxTokens = Annotated[int | None, Field(ge=1), _WHOLE]
+MaxPixels = Annotated[int | None, Field(ge=1, le=2**31), _WHOLE]
+RepetitionPenalty = Annotated[float | None, Field(ge=0.1, le=10)]
+TemplateKwargs = Annotated[dict[str, JsonValue], AfterValidator(_small)]
 WebhookUrl = Annotated[str | None, Field(max_length=2048)]
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
@@ -41,7 +68,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "annotations": ([],),
     "refusal": ("",),
     "reasoning_content": ("",),
+    "chat_template_kwargs": ({},),
 }
+_OFF = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
 _NOT_WITH_JSON = ("stop", "ignore_eos")
 _NOT_WITH_LABELS = (
     *_NOT_WITH_JSON,
@@ -114,6 +143,7 @@ class ChatMessage(_Shape):
     content: list[Annotated[TextPart | ImageUrlPart, Field(discriminator="type")]] = Field(
         min_length=1, max_length=MAX_PARTS, fail_fast=True
     )
+    reasoning_content: str | None = None  # of an earlier answer; most templates leave it out
     parsed: Any = Field(default=None, exclude=True)  # the SDK's copy of `content`, after `.parse()`
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Any])
@@ -154,14 +184,14 @@ class StreamOptions(_Shape):
 class ChatRequest(_Shape):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     model: str | None = None
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: MaxTokens = None
+    max_completion_tokens: MaxTokens = None
     temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float = Field(default=1, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    seed: Annotated[int | None, Field(ge=-(2**63), lt=2**64), _WHOLE] = None
     stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field([], max_length=16)
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=20)
+    top_logprobs: Annotated[int, Field(ge=0, le=20), _WHOLE] = 0
     max_pixels: MaxPixels = None
     ignore_eos: bool = False
     return_token_ids: bool = False
@@ -170,16 +200,19 @@ class ChatRequest(_Shape):
     user: str | None = Field(default=None, max_length=512)
     response_format: ResponseFormat | None = None
     labels: Labels | None = None
-    n: int = Field(default=1, ge=1, le=16)
-    top_k: int = Field(default=0, ge=-1, lt=2**31)  # other servers turn it off with 0 or with -1
-    min_p: float = Field(default=0, ge=0, le=1)
+    n: Annotated[int, Field(ge=1, le=16), _WHOLE] = 1
+    top_k: Annotated[int | None, Field(ge=-1, lt=2**31), _WHOLE] = None  # 0 and -1 turn it off
+    min_p: float | None = Field(default=None, ge=0, le=1)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
     presence_penalty: float = Field(default=0, ge=-2, le=2)
-    repetition_penalty: float = Field(default=1, ge=0.1, le=10)
+    repetition_penalty: RepetitionPenalty = None
     logit_bias: LogitBias | None = None
     stop_on_repetition: bool = True
     stream: bool = False
     stream_options: StreamOptions | None = None
+    format_hint: bool | None = None  # on unless it is false
+    skip_special_tokens: bool | None = None
+    chat_template_kwargs: TemplateKwargs | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -204,7 +237,8 @@ class ChatRequest(_Shape):
 
     def _refuse_beside(self, form: str, names: tuple[str, ...]) -> None:
         for name in sorted(self.model_fields_set.intersection(names)):
-            if getattr(self, name) not in (ChatRequest.model_fields[name].default, {}):
+            idle = (ChatRequest.model_fields[name].default, {}, *_OFF.get(name, ()))
+            if getattr(self, name) not in idle:
                 raise ValueError(f"{form} cannot be combined with {name}")
 
     @property

@@ -11,8 +11,9 @@ _sampling = lru_cache(64)(Sampling)  # rows that share one also travel to the en
 
 
 def sampling_of(request: ChatRequest) -> Sampling:
-    # Greedy unless asked otherwise. Whatever means something only when sampling asks otherwise.
-    samples = request.top_p < 1 or request.top_k > 0 or request.min_p > 0 or request.n > 1
+    # With no temperature, decoding is greedy unless another parameter only makes sense in sampling.
+    top_k = request.top_k and max(request.top_k, 0)
+    samples = bool(request.top_p not in (None, 1) or top_k or request.min_p or request.n > 1)
     bias = request.logit_bias or {}
     return _sampling(
         max_tokens=request.max_completion_tokens or request.max_tokens,
@@ -23,18 +24,19 @@ def sampling_of(request: ChatRequest) -> Sampling:
         top_logprobs=request.top_logprobs if request.logprobs else None,
         ignore_eos=request.ignore_eos,
         n=request.n,
-        top_k=max(request.top_k, 0),
+        top_k=top_k,
         min_p=request.min_p,
         frequency_penalty=request.frequency_penalty,
         presence_penalty=request.presence_penalty,
         repetition_penalty=request.repetition_penalty,
         logit_bias=tuple((int(token), amount) for token, amount in bias.items()),
         stop_on_repetition=request.stop_on_repetition,
+        skip_special_tokens=bool(request.skip_special_tokens),
     )
 
 
 def completion_of(
-    answer: Answer, request: ChatRequest, job_id: str, model: str
+    answer: Answer, request: ChatRequest, job_id: str, model: str, fingerprint: str | None = None
 ) -> completion.ChatCompletion:
     answers = (answer, *answer.others)
     prompt, made = len(answer.prompt_token_ids), sum(len(x.token_ids) for x in answers)
@@ -50,6 +52,7 @@ def completion_of(
         model=model,
         choices=[_choice(index, x, request) for index, x in enumerate(answers)],
         usage=usage,
+        system_fingerprint=fingerprint,
         prompt_token_ids=answer.prompt_token_ids if request.return_token_ids else None,
     )
 
@@ -61,19 +64,23 @@ def piece_of(delta: Delta, attempt: str) -> completion.Piece:
         index=delta.index,
         text=delta.text,
         logprobs=_entries(delta.logprobs),
+        reasoning=delta.reasoning,
     )
 
 
 def _choice(index: int, answer: Answer, request: ChatRequest) -> completion.Choice:
-    cut_off, entries = answer.finish_reason == "length", _entries(answer.logprobs or [])
+    entries = _entries(answer.logprobs or [])
     return completion.Choice(
         index=index,
-        message=completion.AssistantMessage(content=answer.text),
+        message=completion.AssistantMessage(
+            content=answer.text, reasoning_content=answer.reasoning
+        ),
         finish_reason=answer.finish_reason,
         logprobs=completion.Logprobs(content=entries) if entries else None,
         token_ids=answer.token_ids if request.return_token_ids else None,
-        length_reason=("repetition" if answer.looped else "max_tokens") if cut_off else None,
+        length_reason=answer.length_reason,
         labels=answer.labels,
+        label_coverage=answer.label_coverage,
     )
 
 

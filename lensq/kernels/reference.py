@@ -183,7 +183,12 @@ def _round_to_fp8(rows: Tensor) -> Tensor:
 
 
 def _scales(rows: Tensor, most: float) -> Tensor:
-    return rows.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / most
+    """The divisor is a tensor, since CUDA divides by a number by multiplying with its reciprocal.
+
+    That can change a scale's last bit, and then values halfway between two steps round wrongly.
+    """
+    peaks = rows.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
+    return peaks / peaks.new_full((), most)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

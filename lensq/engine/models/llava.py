@@ -57,8 +57,9 @@ class Llava(Family):
         return View(blank(self._size, self._size), self.tower.side**2)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
-        # Fine-tunes may be saved under the names that transformers uses in memory.
-        weights.rename(r"model\.language_model\.", "language_model.model.")
+        # Fine-tunes may be saved under the names that transformers uses in memory. Its versions
+        # 5.4 and 5.5 save a mix of those and the published ones.
+        weights.rename(r"model\.language_model\.(model\.)?", "language_model.model.")
         weights.rename(r"lm_head\.", "language_model.lm_head.")
         weights.rename(r"model\.", "")
         weights.rename(r"vision_tower\.vision_model\.", "vision_tower.")

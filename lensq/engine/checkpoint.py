@@ -19,6 +19,9 @@ from lensq.kernels.awq import GROUP_SIZES
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 SINGLE_FILE = "model.safetensors"
 NOT_THE_DECODERS = {"model_type", "auto_map", "_attn_implementation"}
+RESTORE_TOKENIZER = (
+    "copy tokenizer.json and tokenizer_config.json from the model that this one was made from"
+)
 AWQ = {
     "quant_method": "awq",
     "version": "gemm",
@@ -43,12 +46,20 @@ class Checkpoint:
                 found = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES)
             self.folder = Path(found)
         if not (self.folder / "config.json").is_file():
+            if (self.folder / "adapter_config.json").is_file():
+                raise ModelError(
+                    f"{model} is a LoRA adapter; merge it into its base model with PEFT's "
+                    "merge_and_unload, and save the result with its processor"
+                )
             raise ModelError(f"{model} is not a model: it has no config.json")
 
     def read(self, name: str) -> dict[str, Any]:
         """A JSON file of the checkpoint; empty if there is none."""
         path = self.folder / name
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except ValueError as error:
+            raise ModelError(f"{path} is damaged: {error}") from error
 
     @cached_property
     def config(self) -> Any:
@@ -63,9 +74,19 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """Where transformers lacks the architecture, tokenizer.json is taken as it is."""
-        if self.read("config.json").get("model_type") in CONFIG_MAPPING:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        return PreTrainedTokenizerFast.from_pretrained(self.folder)
+        known = self.read("config.json").get("model_type") in CONFIG_MAPPING
+        try:
+            if known:
+                return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return PreTrainedTokenizerFast.from_pretrained(self.folder)
+        except Exception as error:  # the tokenizers library raises the base class
+            present = (self.folder / "tokenizer.json").is_file()
+            cause = (
+                f"it is damaged ({_first_line(error)})" if present else "it has no tokenizer.json"
+            )
+            raise ModelError(
+                f"the tokenizer of {self.name} could not be loaded: {cause}; {RESTORE_TOKENIZER}"
+            ) from error
 
     @cached_property
     def awq_group(self) -> int | None:
@@ -152,10 +173,14 @@ class Checkpoint:
         try:
             yield
         except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = _first_line(error)
             raise ModelError(
                 f"{self.name} is not a folder, and could not be fetched from the hub: {reason}"
             ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _read_tensor(path: Path, name: str) -> Tensor:

@@ -1,7 +1,7 @@
 """The child that prepares jobs for the engine."""
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.prompter import Prompter
+from lensq.engine.trial_prompt import checked_prompter
 from lensq.workers.child import Parent
 from lensq.workers.errands import serve
 
@@ -10,7 +10,7 @@ def main() -> None:
     parent = Parent()
     choice = parent.receive()
     with parent.loading(choice.model):
-        prompter = Prompter(Checkpoint(*choice.source))
+        prompter = checked_prompter(Checkpoint(*choice.source))
     serve(parent, prompter.build)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -40,6 +41,26 @@ def test_stored_buffers_are_passed_over(tiny, folder):
     assert_same(Driver(str(folder)).alone(CONVERSATION), reference(tiny, CONVERSATION))
 
 
+@pytest.mark.parametrize(
+    ("name", "published", "saved"),
+    [
+        ("llava", r"^(?!language_model\.lm_head)", "model."),
+        ("llava", r"^vision_tower\.vision_model\.", "vision_tower."),
+        ("qwen2", r"^visual\.", "model.visual."),
+        ("qwen2.5", r"^visual\.", "model.visual."),
+    ],
+    ids=["llava by 5.4 and 5.5", "llava by 5.6", "qwen2 by 5.4 and 5.5", "qwen2.5 by 5.4 and 5.5"],
+)
+def test_tensors_load_under_the_names_that_transformers_saves(
+    models, tmp_path, name, published, saved
+):
+    model, folder = models(name), tmp_path / "model"
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("model[-.]*"))
+    tensors = {re.sub(published, saved, key): x for key, x in tensors_in(Path(model)).items()}
+    save_file(tensors, folder / "model.safetensors")
+    assert_same(Driver(str(folder)).alone(CONVERSATION), reference(model, CONVERSATION))
+
+
 def test_the_geometry_of_the_largest_smolvlm2_matches(tmp_path):
     """Its tower has heads of 72, and its tile is not a whole number of patches."""
     spec = smolvlm(
@@ -77,6 +98,8 @@ def test_loading_is_strict(folder, change, cause):
     ("damage", "cause"),
     [
         (lambda x: (x / "config.json").unlink(), "no config.json"),
+        (lambda x: (x / "config.json").write_text("{"), "config.json is damaged"),
+        (lambda x: (x / "config.json").rename(x / "adapter_config.json"), "is a LoRA adapter"),
         (lambda x: (x / "model.safetensors").unlink(), "only safetensors"),
         (lambda x: (x / "model.safetensors").write_bytes(b"cut off"), "damaged"),
         (lambda x: (x / "chat_template.jinja").unlink(), "no chat template"),

@@ -29,6 +29,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"{checkpoint.name} has the architecture {model_type}; "
             f"lensq supports {', '.join(FAMILIES)}"
         )
+    _ = checkpoint.awq_group  # refuses any other quantisation
     try:
         family = FAMILIES[model_type](checkpoint)
     except KeyError as error:

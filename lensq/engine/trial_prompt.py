@@ -15,8 +15,8 @@ def checked_prompter(checkpoint: Checkpoint) -> Prompter:
     picture = ImagePart(Image.new("RGB", (64, 64)), detail="low")
     try:
         prompt = prompter.build([Message("user", [picture, QUESTION])])
-    except (RequestError, TypeError) as error:
-        if isinstance(error, RequestError) and error.code != "invalid_messages":
+    except RequestError as error:
+        if error.code != "invalid_messages":
             raise ModelError(f"{checkpoint.name} cannot take one small image: {error}") from error
         raise ModelError(
             f"the chat template of {checkpoint.name} cannot take an image and a question "

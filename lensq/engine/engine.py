@@ -8,14 +8,16 @@ from torch import Tensor
 from lensq.engine.block_pool import BlockPool
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.encoder_cache import EncoderCache
+from lensq.engine.generation_config import GenerationConfig
 from lensq.engine.hardware import Hardware
+from lensq.engine.label_tree import tree_of
 from lensq.engine.labelling import Labelling
 from lensq.engine.memory import count_blocks
 from lensq.engine.models.family import Family
 from lensq.engine.models.registry import family_of
 from lensq.engine.models.weights import Weights
 from lensq.engine.options import EngineOptions
-from lensq.engine.reply import Replies
+from lensq.engine.reply import Replies, Room
 from lensq.engine.request import (
     DEFAULT_MAX_TOKENS,
     Answer,
@@ -47,6 +49,7 @@ class Engine:
     ) -> None:
         """Raises `ModelError`, or `KernelMismatchError` if this device computes wrongly."""
         family, awq_group = family_of(checkpoint), checkpoint.awq_group
+        self._generation_config = GenerationConfig(checkpoint)
         stored_dtype = None if family.overflows_float16 else checkpoint.stored_dtype
         self.hardware = hardware = hardware or Hardware.choose(options, stored_dtype)
         check_for(family, awq_group, hardware)
@@ -82,11 +85,13 @@ class Engine:
         if request.id in self._drafts:
             raise ValueError(f"request {request.id} is already in the engine")
         draft: Replies | Labelling
+        request, asked = self._generation_config.apply(request), request.sampling.max_tokens
         if request.labels:
-            draft = Labelling(request, self._vocabulary)
-            self._room_for(request, draft.tree.depth, "the longest label has")
+            depth = tree_of(request.labels, self._vocabulary).depth
+            free = self._free_after(request, depth, "the longest label has") - depth
+            draft = Labelling(request, _room(asked, free), self._vocabulary)
         else:
-            room = self._room_for(request, request.sampling.max_tokens, "max_tokens is")
+            room = _room(asked, self._free_after(request, asked, "max_tokens is"))
             # A stretch of several tokens would take the whole step off its CUDA graph.
             draft = Replies(request, room, self._vocabulary, mask, not self.hardware.capture)
         self._drafts[request.id] = draft
@@ -181,8 +186,8 @@ class Engine:
         message = f"the engine failed on this job: {type(error).__name__}: {error}"
         return [Failure(plan[0].sequence.request.id, "engine_error", message)]
 
-    def _room_for(self, request: Request, asked: int | None, wording: str) -> int:
-        """How many tokens the answer may have."""
+    def _free_after(self, request: Request, asked: int | None, wording: str) -> int:
+        """How many tokens fit after the prompt. Raises `RequestError` if that is under `asked`."""
         prompt = len(request.prompt.token_ids)
         limit, bound = min(
             (self._config.context, "the model's context"),
@@ -195,7 +200,13 @@ class Engine:
                 f"the prompt has {prompt} tokens, images included,{answer} "
                 f"but {bound} holds {limit} for prompt and answer together",
             )
-        return asked or min(DEFAULT_MAX_TOKENS, limit - prompt)
+        return limit - prompt
+
+
+def _room(asked: int | None, free: int) -> Room:
+    """No blocks are reserved for it: an answer takes them as it grows."""
+    wanted = asked or DEFAULT_MAX_TOKENS
+    return Room(wanted) if wanted <= free else Room(free, "context")
 
 
 def _no_room(checkpoint: Checkpoint, family: Family) -> ModelError:

@@ -1,54 +1,23 @@
-"""The probability that the whole answer is each of a list of labels.
+"""The probability that the model's answer means each of a list of labels.
 
-A label has two spellings, since some models begin their answer with a space. The spellings' tokens
-form a tree. A sequence reads the chances of a node's children and of the end, goes on to one child,
-and forks for the others. The prefix cache spares the forks the prompt and its images.
+A sequence reads the odds of one node's children in the tree of spellings, goes on to one child, and
+forks for the others. The prefix cache spares the forks the prompt and its images. Each label's
+likeliest spelling is followed to its end, and any other for as long as its odds are not negligible.
 """
 
-from dataclasses import dataclass, field
-from functools import lru_cache
+import math
+from dataclasses import dataclass, replace
 
-import numpy as np
-
+from lensq.engine.label_tree import Node, tree_of
+from lensq.engine.reply import Reply, Room
 from lensq.engine.request import Answer, Delta, Request, RequestError, Sampling
 from lensq.engine.sampler import Choice
 from lensq.engine.sequence import Sequence
 from lensq.engine.steering import Steering
 from lensq.engine.vocabulary import Vocabulary
 
-Spelling = tuple[int, ...]
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    children: dict[int, "Node"] = field(default_factory=dict)
-
-    def reach(self, spelling: Spelling) -> "Node":
-        """The node at the end of these tokens, which is added if it is new."""
-        node = self
-        for token_id in spelling:
-            node = node.children.setdefault(token_id, Node())
-        return node
-
-
-@dataclass(frozen=True)
-class Tree:
-    root: Node
-    spellings: list[tuple[Spelling, ...]]  # of each label
-    ends: list[tuple[Node, ...]]  # of each spelling
-    depth: int
-
-
-@lru_cache(maxsize=32)  # the rows of a batch repeat one list
-def tree_of(labels: tuple[str, ...], vocabulary: Vocabulary) -> Tree:
-    root, spellings = Node(), []
-    for label in labels:
-        both = tuple(tuple(vocabulary.tokens_of(text)) for text in (label, f" {label}"))
-        if vocabulary.say(both[0]) != label.encode():
-            raise RequestError("invalid_request", f"this model cannot spell the label {label!r}")
-        spellings.append(both)
-    ends = [tuple(map(root.reach, both)) for both in spellings]
-    return Tree(root, spellings, ends, max(len(x) for both in spellings for x in both))
+NEGLIGIBLE = 1e-4  # as a share of the probability that the labels hold together
+_LEAST = 1e-300  # so that a long and unlikely label does not round to 0
 
 
 @dataclass(frozen=True)
@@ -56,51 +25,128 @@ class Walker:
     """A sequence's place in the tree. The token that the sampler chooses for it is not used."""
 
     node: Node
-    logprob: float  # of the path to the node
-    end_tokens: frozenset[int]
+    odds: float  # of the path to the node
+    carries: frozenset[int]  # the labels whose likeliest spelling this is
     sampling = Sampling()
     draw = 0.0
 
     def steering(self) -> Steering:
-        return Steering(probes=[*self.node.children, *self.end_tokens])
+        return Steering(probes=self.node.children.keys(), probe_set=self.node.ends)
+
+    def children(self, choice: Choice) -> list["Walker"]:
+        children, heirs = self.node.children, dict[int, int]()
+        for token_id in sorted(children, key=choice.probed.__getitem__):
+            heirs |= dict.fromkeys(children[token_id].leads_to & self.carries, token_id)
+        return [
+            Walker(
+                child,
+                self.odds * math.exp(choice.probed[token_id]),
+                frozenset(x for x in child.leads_to if heirs.get(x) == token_id),
+            )
+            for token_id, child in children.items()
+        ]
+
+
+@dataclass(frozen=True)
+class Thinker:
+    """The first sequence, while a thinking model may still be reasoning."""
+
+    reply: Reply
+    root: Walker
+    draw = 0.0
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.reply.sampling
+
+    def steering(self) -> Steering:
+        own = self.reply.steering() or Steering()
+        return replace(own, probes=[*own.probes, *self.root.node.children])
 
 
 class Labelling:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self.tree = tree_of(request.labels, vocabulary)
-        needed = max(min(map(len, both)) for both in self.tree.spellings)
-        if (request.sampling.max_tokens or needed) < needed:
-            message = f"the longest label has {needed} tokens, which is more than max_tokens"
+    def __init__(self, request: Request, room: Room, vocabulary: Vocabulary) -> None:
+        """`room` is for reasoning; the longest spelling must fit after it."""
+        tree = tree_of(request.labels, vocabulary)
+        if (request.sampling.max_tokens or tree.needed) < tree.needed:
+            message = f"the longest label has {tree.needed} tokens, which is more than max_tokens"
             raise RequestError("invalid_request", message)
         self._first = Sequence(request)
-        self.branches = {self._first: Walker(self.tree.root, 0.0, vocabulary.end_tokens)}
-        self._ends: dict[Node, float] = {}  # the log-probability of each as the whole answer
+        self._root = Walker(tree.root, 1.0, frozenset(range(len(request.labels))))
+        self._reply = Reply(self._first, room, vocabulary, constrained=True)
+        self._cut_off: Answer | None = None
+        self._stem = self._first  # holds the prompt and any reasoning
+        self.branches: dict[Sequence, Walker | Thinker] = {
+            self._first: Thinker(self._reply, self._root) if request.prompt.thinking else self._root
+        }
+        self._read: dict[Node, float] = {}  # parents first, with the odds of ending at each
+        self._passed_over: list[Walker] = []
+        self._bar = NEGLIGIBLE
 
     def extend(self, sequence: Sequence, choice: Choice, _: list[Delta]) -> list[Sequence]:
-        walker = self.branches.pop(sequence)
-        children = walker.node.children.items()
-        ending = np.logaddexp.reduce(choice.probed[len(children) :])
-        self._ends[walker.node] = walker.logprob + float(ending)
-        forks = [sequence.fork() for _ in range(1, len(children))]
-        for own, (token, child), step in zip(
-            [sequence, *forks], children, choice.probed, strict=False
-        ):
-            own.token_ids.append(token)
-            self.branches[own] = Walker(child, walker.logprob + step, walker.end_tokens)
-        return forks
+        """Returns the new sequences."""
+        if isinstance(walker := self.branches[sequence], Thinker):
+            if self._reply.reasons(choice):
+                if answer := self._reply.extend(choice):
+                    self._cut_off, self.branches = answer, {}
+                return []
+            walker = self._root
+        del self.branches[sequence]
+        if walker is self._root:
+            self._stem = sequence.fork()
+        self._read[walker.node] = walker.odds * math.exp(choice.probed_set)
+        onward = self._worth_following(walker.children(choice))
+        if onward:
+            sequence.token_ids.append(onward[0].node.tokens[-1])
+            self.branches[sequence] = onward.pop(0)
+        elif not self.branches:
+            # The bar falls with the labels' total, which is known only now.
+            self._bar = NEGLIGIBLE * sum(self._shares().values())
+            passed_over, self._passed_over = self._passed_over, []
+            onward = self._worth_following(passed_over)
+        return [self._fork(other) for other in onward]
 
     def answer(self) -> Answer:
-        request, spellings = self._first.request, self.tree.spellings
-        logprobs = np.array([[self._ends[x] for x in both] for both in self.tree.ends])
-        weights = np.exp(logprobs - logprobs.max()).sum(axis=1)
-        best = int(weights.argmax())
-        return Answer(
-            id=request.id,
-            text=request.labels[best],
-            finish_reason="stop",
-            prompt_token_ids=request.prompt.token_ids,
-            token_ids=list(spellings[best][int(logprobs[best].argmax())]),
-            cached_tokens=self._first.cached_tokens or 0,
-            logprobs=None,
-            labels=dict(zip(request.labels, (weights / weights.sum()).tolist(), strict=True)),
+        if self._cut_off:
+            return self._cut_off
+        labels, shares = self._first.request.labels, self._shares()
+        odds = [0.0] * len(labels)
+        for node, share in shares.items():
+            odds[node.label or 0] += share
+        best, total = odds.index(max(odds)), sum(odds)
+        spelling = max((x for x in shares if x.label == best), key=shares.__getitem__)
+        reasoned = self._reply.answer(None)
+        return replace(
+            reasoned,
+            text=labels[best],
+            token_ids=[*reasoned.token_ids, *spelling.tokens],
+            labels={label: own / total for label, own in zip(labels, odds, strict=True)},
+            label_coverage=min(total, 1.0),
         )
+
+    def _worth_following(self, walkers: list[Walker]) -> list[Walker]:
+        worth = list[Walker]()
+        for walker in walkers:
+            is_worth = walker.carries or walker.odds > self._bar
+            (worth if is_worth else self._passed_over).append(walker)
+        return worth
+
+    def _fork(self, walker: Walker) -> Sequence:
+        fork = self._stem.fork()
+        fork.token_ids += walker.node.tokens
+        self.branches[fork] = walker
+        return fork
+
+    def _shares(self) -> dict[Node, float]:
+        """The odds of each spelling that was read, less those of answers that mean a longer one."""
+        shares, claimed = dict[Node, float](), dict[Node, float]()
+        for node, ending in reversed(self._read.items()):
+            below = {x: claimed.get(child, 0.0) for x, child in node.children.items()}
+            own = 0.0
+            if node.ends:
+                longer = sum(odds for x, odds in below.items() if x in node.ends.token_ids)
+                own = max(ending - longer, _LEAST)
+                if node.label is not None:
+                    shares[node] = own
+            claimed[node] = own + sum(below.values())
+        return shares

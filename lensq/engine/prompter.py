@@ -1,20 +1,26 @@
 """The one way from messages to a prompt."""
 
 import hashlib
-import re
-import secrets
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from jinja2 import TemplateError
 
+from lensq.engine.chat_template import ChatTemplate, StandIns
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.models.family import Layout, View
 from lensq.engine.models.registry import family_of
-from lensq.engine.request import ImageFile, ImagePart, ImageSpan, Message, Prompt, RequestError
+from lensq.engine.request import (
+    ImageFile,
+    ImagePart,
+    ImageSpan,
+    Message,
+    Prompt,
+    RequestError,
+    Thinking,
+)
 from lensq.engine.vocabulary import Encoding, Vocabulary
 
 RECENT_BYTES = 64 * 2**20  # of resized pictures, for the next question about the same file
@@ -26,35 +32,38 @@ class Prompter:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._family = family_of(checkpoint)
         self._tokenizer = checkpoint.tokenizer
-        self._template = checkpoint.chat_template
+        self._template = ChatTemplate(checkpoint)
         self._encoding = Encoding(Vocabulary(checkpoint, self._family.end_tokens))
         self._placeholder = self._tokenizer.convert_tokens_to_ids(self._family.placeholder)
         self._recent, self._recent_bytes = OrderedDict[bytes, Layout](), 0
-        self._secret = secrets.token_hex(16)
-        self._stand_in = re.compile(rf"{self._secret}(\d+)\.")
 
-    def build(self, messages: Iterable[Message]) -> Prompt:
+    def build(self, messages: Iterable[Message], /, **template_kwargs: Any) -> Prompt:
         """Raises `RequestError`, and stops reading once the prompt is sure to be too long.
 
         The template sees stand-ins for the caller's text. Every marker and control token in its
         output therefore comes from the structure of the messages.
         """
-        conversation, texts, layouts = self._read(messages)
-        pieces = self._render(conversation).split(self._family.marker)
+        stand_ins = StandIns()
+        options = self._template.options(template_kwargs, stand_ins)
+        conversation, layouts = self._read(messages, stand_ins)
+        pieces = self._template.render(conversation, options).split(self._family.marker)
         if len(pieces) - 1 != len(layouts):
             raise RequestError("invalid_messages", "the model's chat template drops an image here")
         frame = pieces[0] + "".join(
             layout.text + piece for layout, piece in zip(layouts, pieces[1:], strict=True)
         )
-        if {int(n) for n in self._stand_in.findall(frame)} != set(range(len(texts))):
+        if stand_ins.any_missing_from(frame):
             raise RequestError("invalid_messages", "the model's chat template drops a text here")
         start = self._tokenizer.bos_token
-        text = self._stand_in.sub(lambda n: texts[int(n[1])], self._encoding.trust(frame))
+        text = stand_ins.restore(self._encoding.trust(frame))
         token_ids = self._encoding.encode(text, add_start=not (start and frame.startswith(start)))
-        return self._expand(token_ids, [view for layout in layouts for view in layout.views])
+        views = [view for layout in layouts for view in layout.views]
+        return self._expand(token_ids, views, self._template.thinking_after(frame))
 
-    def _read(self, messages: Iterable[Message]) -> tuple[list[Any], list[str], list[Layout]]:
-        conversation, texts, layouts = [], list[str](), []
+    def _read(
+        self, messages: Iterable[Message], stand_ins: StandIns
+    ) -> tuple[list[Any], list[Layout]]:
+        conversation, layouts = [], []
         least = 0.0  # the prompt has at least this many tokens
         for message in messages:
             content = []
@@ -64,7 +73,8 @@ class Prompter:
                     content.append({"type": "image"})
                     least += sum(view.length for view in part.views)
                 else:
-                    content.append({"type": "text", "text": self._hide(part, texts)})
+                    hidden = self._template.hide(part, message.role, stand_ins)
+                    content.append({"type": "text", "text": hidden})
                     least += len(part) / self._encoding.longest_token
                 if least >= (context := self._family.decoder.context):
                     raise RequestError(
@@ -72,8 +82,11 @@ class Prompter:
                         f"the prompt has at least {int(least)} tokens, images included, "
                         f"and the model's context is {context}",
                     )
-            conversation.append({"role": message.role, "content": self._shape(content)})
-        return conversation, texts, layouts
+            turn = {"role": message.role, "content": self._shape(content)}
+            if message.reasoning:
+                turn["reasoning_content"] = stand_ins.hide(message.reasoning, required=False)
+            conversation.append(turn)
+        return conversation, layouts
 
     def _laid_out(self, parts: Iterable[str | ImagePart | ImageFile]) -> Iterator[str | Layout]:
         for part in parts:
@@ -107,28 +120,7 @@ class Prompter:
             return content
         return joiner.join(part.get("text", self._family.marker) for part in content)
 
-    def _hide(self, text: str, texts: list[str]) -> str:
-        """Swap a text for its stand-in. White space at its ends stays, for templates that trim."""
-        if not (core := text.strip()):
-            return text
-        texts.append(core)
-        before, _, after = text.partition(core)
-        return f"{before}{self._secret}{len(texts) - 1}.{after}"
-
-    def _render(self, conversation: list[Any]) -> str:
-        try:
-            rendered: str = self._tokenizer.apply_chat_template(
-                conversation,
-                chat_template=self._template,
-                add_generation_prompt=True,
-                tokenize=False,
-            )
-        except TemplateError as error:
-            message = f"the model's chat template refuses these messages: {error}"
-            raise RequestError("invalid_messages", message) from error
-        return rendered
-
-    def _expand(self, token_ids: list[int], views: list[View]) -> Prompt:
+    def _expand(self, token_ids: list[int], views: list[View], thinking: Thinking | None) -> Prompt:
         """Repeat each placeholder as often as its view has rows."""
         expanded: list[int] = []
         spans: list[ImageSpan] = []
@@ -142,7 +134,7 @@ class Prompter:
             start = len(expanded)
             spans.append(ImageSpan(start, view.length, view.pixels, digest.digest(), view.columns))
             expanded += [token_id] * view.length
-        return Prompt(expanded, tuple(spans), _places(len(expanded), spans))
+        return Prompt(expanded, tuple(spans), _places(len(expanded), spans), thinking)
 
 
 def _size_of(layout: Layout) -> int:

@@ -1,15 +1,33 @@
 """An answer in the making: its tokens so far, its random numbers and when it ends."""
 
+import math
 import random
 from dataclasses import replace
+from typing import NamedTuple
 
+from lensq.engine.reasoning import Reasoning
 from lensq.engine.repetition import is_looping
-from lensq.engine.request import Answer, Delta, Logprob, Request, RequestError, TokenMask
+from lensq.engine.request import (
+    Answer,
+    Delta,
+    LengthReason,
+    Logprob,
+    Request,
+    RequestError,
+    TokenMask,
+)
 from lensq.engine.sampler import Choice
 from lensq.engine.sequence import Sequence
 from lensq.engine.steering import Penalties, Steering
 from lensq.engine.transcript import Transcript
 from lensq.engine.vocabulary import Vocabulary
+
+
+class Room(NamedTuple):
+    """How many tokens an answer may have, and what sets that limit."""
+
+    tokens: int
+    reason: LengthReason = "max_tokens"
 
 
 class Reply:
@@ -18,79 +36,111 @@ class Reply:
     def __init__(
         self,
         sequence: Sequence,
-        max_tokens: int,
+        room: Room,
         vocabulary: Vocabulary,
         index: int = 0,
         mask: TokenMask | None = None,
+        constrained: bool = False,
     ) -> None:
+        """`constrained` says that labels follow the reasoning, as a mask's answer would."""
+        request = sequence.request
         self.sequence, self.index = sequence, index
-        self.sampling = sampling = sequence.request.sampling
+        self.sampling = sampling = request.sampling
         seed = f"{sampling.seed} {index}" if index else str(sampling.seed)
         # Drawn once per token, so the answer does not depend on chunking, preemption or retries.
         self._random = random.Random(None if sampling.seed is None else seed)
         self.draw = self._random.random()
-        self._max_tokens, self._vocabulary, self._mask = max_tokens, vocabulary, mask
+        self._room, self._vocabulary, self._mask = room, vocabulary, mask
+        self._constrained = constrained or mask is not None
         self._penalties = Penalties(sampling, sequence.token_ids) if sampling.shifts else None
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
-        self._transcript = Transcript(vocabulary, sampling.stop)
-        self._transcribes = bool(sampling.stop or sequence.request.stream)  # else only at the end
-        self._told = 0, 0  # how many pieces of text, and how many logprobs
+        self._reasoning = Reasoning(request, vocabulary)
+        self._transcript = Transcript(vocabulary, sampling.stop, sampling.skip_special_tokens)
+        # Otherwise the text is made in one go, at the end.
+        self._transcribes = bool(sampling.stop or request.stream or request.prompt.thinking)
+        self._told = 0, 0, 0  # how many pieces of text, logprobs and pieces of reasoning
 
     def steering(self) -> Steering | None:
-        allowed = self._mask.allowed() if self._mask else None
-        if self._penalties:
-            return Steering(allowed, self._penalties.damped, self._penalties.shifts)
-        return Steering(allowed) if allowed else None
+        """A mask applies to the answer alone. Reasoning is free, but may not end the turn."""
+        reasoning, penalties = self._reasoning, self._penalties
+        if not (self._constrained or penalties):
+            return None
+        allowed = self._mask.allowed() if self._mask and not reasoning.inside else None
+        damped, shifts = (penalties.damped, penalties.shifts) if penalties else (set(), {})
+        if self._constrained and reasoning.inside:
+            shifts = shifts | dict.fromkeys(self._vocabulary.end_tokens, -math.inf)
+        return Steering(allowed, damped, shifts, reasoning.framing if self._constrained else ())
+
+    def reasons(self, choice: Choice) -> bool:
+        """For a constrained answer: whether this step's token comes before it."""
+        return self._reasoning.inside or self._reasoning.likely_framing(choice.probed) is not None
 
     def extend(self, choice: Choice) -> Answer | None:
         """Take the next token. Returns the answer if that was the last."""
-        token_id, sampling = choice.token_id, self.sampling
+        token_id, logprob, sampling = choice.token_id, choice.logprob, self.sampling
+        if choice.probed and (framing := self._reasoning.likely_framing(choice.probed)) is not None:
+            token_id, logprob = framing, None if logprob is None else choice.probed[framing]
         self._token_ids.append(token_id)
         self.sequence.token_ids.append(token_id)
         self.draw = self._random.random()
-        if choice.logprob is not None:
-            self._logprobs.append(self._logprob(token_id, choice.logprob, choice.top))
+        if logprob is not None:
+            self._logprobs.append(self._logprob(token_id, logprob, choice.top))
         if token_id in self._vocabulary.end_tokens and not sampling.ignore_eos:
-            return self._answer(complete=True)
-        if self._transcribes:
-            self._transcript.add([token_id])
+            return self.answer(None)
         if self._penalties:
             self._penalties.count(token_id)
-        if (self._mask and self._mask.take(token_id)) or self._transcript.stopped:
-            return self._answer(complete=True)
+        if not self._reason_with(token_id) and self._answer_with(token_id):
+            return self.answer(None)
         watched = sampling.stop_on_repetition and not sampling.ignore_eos
         if watched and is_looping(self._token_ids, self._vocabulary):
-            return replace(self._answer(complete=False), length_reason="repetition")
-        return self._answer(complete=False) if len(self._token_ids) == self._max_tokens else None
+            return self.answer("repetition")
+        return self.answer(self._room.reason) if len(self._token_ids) >= self._room.tokens else None
 
     def skip_ahead(self) -> Answer | None:
         """Take the tokens that the mask leaves no choice about, unless their logits are wanted."""
-        if self._mask and self.sampling.top_logprobs is None:
+        if self._mask and self._reasoning.over and self.sampling.top_logprobs is None:
             for token_id in self._mask.forced():
                 if answer := self.extend(Choice(token_id)):
                     return answer
         return None
 
-    def news(self) -> tuple[str, list[Logprob]]:
-        """The text and the logprobs that have come since the last call."""
-        pieces, (told_pieces, told_logprobs) = self._transcript.pieces, self._told
-        self._told = len(pieces), len(self._logprobs)
-        return "".join(pieces[told_pieces:]), self._logprobs[told_logprobs:]
+    def news(self) -> tuple[str, list[Logprob], str]:
+        """The text, the logprobs and the reasoning that have come since the last call."""
+        text, reasoning = self._transcript.pieces, self._reasoning.transcript.pieces
+        told, self._told = self._told, (len(text), len(self._logprobs), len(reasoning))
+        return "".join(text[told[0] :]), self._logprobs[told[1] :], "".join(reasoning[told[2] :])
 
-    def _answer(self, complete: bool) -> Answer:
+    def answer(self, cut_off_by: LengthReason | None) -> Answer:
         request = self.sequence.request
         self._transcript.add(() if self._transcribes else self._token_ids, last=True)
+        cut_off_by = None if self._transcript.stopped else cut_off_by
         return Answer(
             id=request.id,
             text="".join(self._transcript.pieces),
-            finish_reason="stop" if complete or self._transcript.stopped else "length",
+            finish_reason="length" if cut_off_by else "stop",
             prompt_token_ids=request.prompt.token_ids,
             token_ids=self._token_ids,
             cached_tokens=self.sequence.cached_tokens or 0,
             logprobs=self._logprobs or None,
-            length_reason=None if complete or self._transcript.stopped else "max_tokens",
+            length_reason=cut_off_by,
+            reasoning=self._reasoning.finish(),
         )
+
+    def _reason_with(self, token_id: int) -> bool:
+        """False if the token belongs to the answer."""
+        reasoning, was_inside = self._reasoning, self._reasoning.inside
+        if reasoning.over or not reasoning.take(token_id):
+            return False
+        if was_inside and not (reasoning.inside or self._constrained):
+            self._transcript.continue_from(reasoning.transcript)
+        return True
+
+    def _answer_with(self, token_id: int) -> bool:
+        """True if the answer is complete."""
+        if self._transcribes:
+            self._transcript.add([token_id])
+        return bool(self._mask and self._mask.take(token_id)) or self._transcript.stopped
 
     def _logprob(
         self, token_id: int, value: float, top: tuple[tuple[int, float], ...] = ()
@@ -105,7 +155,7 @@ class Replies:
     def __init__(
         self,
         request: Request,
-        max_tokens: int,
+        room: Room,
         vocabulary: Vocabulary,
         mask: TokenMask | None,
         skips_ahead: bool,
@@ -116,7 +166,7 @@ class Replies:
         self.branches: dict[Sequence, Reply] = {}
         for index in range(request.sampling.n):
             sequence, own = Sequence(request), mask.copy() if mask and index else mask
-            self.branches[sequence] = Reply(sequence, max_tokens, vocabulary, index, own)
+            self.branches[sequence] = Reply(sequence, room, vocabulary, index, own)
         self._skips_ahead = skips_ahead and mask is not None
         self._answers: dict[int, Answer] = {}
         self._serial = 0

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from PIL import Image
 
 DEFAULT_MAX_TOKENS = 8192
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 Detail = Literal["low", "auto", "high"]
 FinishReason = Literal["stop", "length"]

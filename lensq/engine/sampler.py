@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ class Choice:
     token_id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
-    probed: tuple[float, ...] = ()  # the log-probabilities of its steering's probes
+    probed: Mapping[int, float] = field(default_factory=dict)  # log-probabilities of its probes
+    probed_set: float = -math.inf
 
 
 def choose(
@@ -46,13 +47,25 @@ def choose(
         for n, (row, count) in enumerate(wanted.items()):
             top = tuple(zip(token_ids[n][:count], values[n][:count], strict=True))
             choices[row] = Choice(choices[row].token_id, chosen[n], top)
-    if probes := {n: x.probes for n, x in steering.items() if x.probes}:
-        logprobs = logits[list(probes)].float().log_softmax(dim=-1)
-        found = iter(logprobs[places_of(list(probes.values()), logits.device)].tolist())
-        for row, asked in probes.items():
-            choices[row] = replace(choices[row], probed=tuple(next(found) for _ in asked))
+    if probing := {n: x for n, x in steering.items() if x.probes or x.probe_set}:
+        probed = _probe(logits[list(probing)], list(probing.values()))
+        for row, (each, together) in zip(probing, probed, strict=True):
+            choices[row] = replace(choices[row], probed=each, probed_set=together)
     sound = map(math.isfinite, peaks.tolist())
     return [choice if ok else None for choice, ok in zip(choices, sound, strict=True)]
+
+
+def _probe(logits: Tensor, steering: list[Steering]) -> list[tuple[dict[int, float], float]]:
+    """For each row, the log-probabilities of its probes, and that of its whole set."""
+    logprobs = logits.float().log_softmax(dim=-1)
+    sums = torch.full_like(logprobs[:, 0], -math.inf)
+    for tokens in {x.probe_set for x in steering if x.probe_set}:
+        rows = [n for n, x in enumerate(steering) if x.probe_set is tokens]
+        sums[rows] = logprobs[:, tokens.indices.to(logits.device)][rows].logsumexp(dim=-1)
+    singles = logprobs[places_of([x.probes for x in steering], logits.device)]
+    found = iter(torch.cat([singles, sums]).tolist())
+    probed = [{token_id: next(found) for token_id in x.probes} for x in steering]
+    return list(zip(probed, found, strict=True))
 
 
 def _likeliest(scores: Tensor) -> Tensor:

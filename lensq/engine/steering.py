@@ -12,12 +12,21 @@ from torch import Tensor
 from lensq.engine.request import Sampling
 
 
+class TokenSet:
+    """Tokens whose probabilities are wanted as one sum."""
+
+    def __init__(self, token_ids: frozenset[int]) -> None:
+        self.token_ids = token_ids
+        self.indices = torch.tensor(sorted(token_ids), dtype=torch.int64)
+
+
 @dataclass(frozen=True)
 class Steering:
     allowed: bytes | None = None  # as from `TokenMask.allowed`
     damped: Collection[int] = ()  # tokens that the repetition penalty applies to
     shifts: dict[int, float] | None = None  # added to those tokens' logits
     probes: Collection[int] = ()  # tokens whose log-probabilities are wanted
+    probe_set: TokenSet | None = None
 
     @property
     def bends(self) -> bool:

@@ -35,7 +35,7 @@ class Vocabulary:
         )
         self.size: int = size or self.tokenizer.get_vocab_size()
         self.controls = frozenset(x["id"] for x in added if x["special"]) | self.end_tokens
-        self._said = dict.fromkeys(self.controls, b"")
+        self._said = dict.fromkeys(self.end_tokens, b"")
         self._added = {token["id"] for token in added}
         self._byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
 
@@ -49,9 +49,11 @@ class Vocabulary:
         byte = _BYTE_TOKEN.fullmatch(name)
         return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
 
-    def say(self, token_ids: Iterable[int]) -> bytes:
-        """What tokens add to an answer's text. Control tokens add nothing."""
+    def say(self, token_ids: Iterable[int], skip_special: bool = False) -> bytes:
+        """What tokens add to an answer's text. Markup such as `<doctag>` stays; end tokens go."""
         said = self._said
+        if skip_special:
+            token_ids = [x for x in token_ids if x not in self.controls]
         return b"".join(
             [said[x] if x in said else said.setdefault(x, self.spell(x)) for x in token_ids]
         )
@@ -59,6 +61,11 @@ class Vocabulary:
     def tokens_of(self, text: str) -> list[int]:
         """Text as the model would write it within an answer: no added space or control token."""
         return list(self._plain.encode(text).ids)
+
+    @cached_property
+    def line_breaks(self) -> list[int]:
+        """The tokens that spell one line break, or two."""
+        return list(dict.fromkeys(self.tokens_of("\n\n") + self.tokens_of("\n")))
 
     @cached_property
     def drops_first_space(self) -> bool:

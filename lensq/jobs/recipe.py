@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from lensq.jobs.answer_forms import Labels, Schema
 from lensq.jobs.errors import JobError, describe
+from lensq.jobs.format_hint import schema_hint, with_hint
 from lensq.jobs.request import (
     ChatRequest,
     Detail,
@@ -20,7 +21,7 @@ RECIPE_NAME, RECIPE_ERROR_NAME = "lensq.json", "lensq.error.json"
 MAX_RECIPE_BYTES = 2**20
 
 S3Url = Annotated[str, Field(pattern=r"^s3://[^/]+", max_length=1100)]
-# A recipe's JSON is hashed to recognise a repeated call, so an option that is not given is left out.
+# A recipe's JSON is hashed to recognise a repeated call, so an option not given is left out.
 _IF_GIVEN = Field(exclude_if=lambda value: value is None)
 _PASSED_ON = {
     *("max_tokens", "max_pixels", "labels", "format_hint", "skip_special_tokens"),
@@ -80,14 +81,17 @@ class Recipe(BaseModel):
         return self.model_dump_json(exclude_none=True, exclude={"model", "output", "webhook_url"})
 
     def request(self, url: str) -> ChatRequest:
-        content = [
-            {"type": "image_url", "image_url": {"url": url, "detail": self.detail}},
-            {"type": "text", "text": self.prompt},
-        ]
-        asked = self.model_dump(include=_PASSED_ON)
-        if self.wants_json:
+        prompt, asked = self.prompt, self.model_dump(include=_PASSED_ON)
+        if self.schema_ is not None:
             form = {"type": "json_schema", "json_schema": {"schema": self.schema_}}
             asked["response_format"] = form
+            # A chat request lists its fields only if they are described; a recipe always does.
+            if self.format_hint is not False and not (hint := schema_hint(self.schema_)).described:
+                prompt = with_hint(prompt, hint.text)
+        content = [
+            {"type": "image_url", "image_url": {"url": url, "detail": self.detail}},
+            {"type": "text", "text": prompt},
+        ]
         return ChatRequest.model_validate(
             {"messages": [{"role": "user", "content": content}], **asked}
         )

@@ -237,8 +237,8 @@ class ChatRequest(_Shape):
 
     def _refuse_beside(self, form: str, names: tuple[str, ...]) -> None:
         for name in sorted(self.model_fields_set.intersection(names)):
-            idle = (ChatRequest.model_fields[name].default, {}, *_OFF.get(name, ()))
-            if getattr(self, name) not in idle:
+            default = ChatRequest.model_fields[name].default
+            if getattr(self, name) not in (default, {}, *_OFF.get(name, ())):
                 raise ValueError(f"{form} cannot be combined with {name}")
 
     @property

@@ -2,10 +2,10 @@
 
 import logging
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-from lensq.engine.request import Message, Prompt, RequestError
+from lensq.engine.request import Prompt, RequestError
 from lensq.jobs import schemas
 from lensq.jobs.decoding import images
 from lensq.jobs.errors import JobError
@@ -15,7 +15,7 @@ from lensq.workers.preparers import Errand
 
 log = logging.getLogger(__name__)
 
-Build = Callable[[Iterable[Message]], Prompt]
+Build = Callable[..., Prompt]  # as `Prompter.build`
 
 
 def serve(parent: Parent, build: Build) -> None:
@@ -31,9 +31,10 @@ def carry_out(build: Build, errand: Errand) -> bytes | int | JobError | None:
         if isinstance(errand, bytes):
             schemas.check(errand)
             return None
-        messages = Messages(*errand)
+        turns, tenant, template_kwargs = errand
+        messages = Messages(turns, tenant)
         try:
-            return pickle.dumps(build(messages), protocol=5)
+            return pickle.dumps(build(messages, **template_kwargs), protocol=5)
         except RequestError as error:
             return messages.located(error)
     except (JobError, RequestError) as error:

@@ -20,8 +20,8 @@ class Messages:
         self._page = 0
 
     def __iter__(self) -> Iterator[Message]:
-        for number, (role, parts) in enumerate(self._turns):
-            yield Message(role, self._parts(number, parts))
+        for number, (role, parts, reasoning) in enumerate(self._turns):
+            yield Message(role, self._parts(number, parts), reasoning)
 
     def located(self, refusal: RequestError) -> JobError:
         """The prompter's refusal, naming the image and page at which it stopped reading."""
@@ -54,5 +54,5 @@ class Messages:
             raise self._placed(error) from None
 
     def _placed(self, error: JobError) -> JobError:
-        images = sum(not isinstance(part, str) for _, parts in self._turns for part in parts)
+        images = sum(not isinstance(part, str) for _, parts, _ in self._turns for part in parts)
         return error.at(place_name(*self._place)) if self._place and images > 1 else error

@@ -25,7 +25,7 @@ STRIKES = 2
 GROUP_SECONDS, MOST_IN_GROUP = 0.004, 32  # errands that are very quick go to a child together
 
 # A prompt to build, a document whose pages to count, or a schema to compile.
-Errand = tuple[list[Turn], str] | Path | bytes
+Errand = tuple[list[Turn], str, dict[str, Any]] | Path | bytes
 
 
 @dataclass
@@ -57,7 +57,8 @@ class Preparers:
             refusal: JobError | None = await asyncio.shield(verdict)
             if refusal:
                 return JobError(refusal.code, refusal.message)
-        prompt: bytes | JobError = await self._order((turns_of(request, images), tenant))
+        errand = turns_of(request, images), tenant, request.chat_template_kwargs or {}
+        prompt: bytes | JobError = await self._order(errand)
         return prompt
 
     async def count_pages(self, document: Path) -> int | JobError | None:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lensq.jobs.decoding.source import Source
+from lensq.jobs.format_hint import hint_for, with_hint
 from lensq.jobs.request import ChatRequest, Detail
 
 Part = str | tuple[Source, Detail, int | None]  # a text; or an image, and its max_pixels
-Turn = tuple[Literal["system", "user", "assistant"], list[Part]]
+Turn = tuple[Literal["system", "user", "assistant"], list[Part], str | None]  # and its reasoning
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Row:
 def turns_of(request: ChatRequest, images: list[Source]) -> list[Turn]:
     """Plain tuples, which reach a preparer several times faster than the request would."""
     sources = iter(images)
-    return [
+    turns: list[Turn] = [
         (
             "system" if message.role == "developer" else message.role,
             [
@@ -39,6 +40,18 @@ def turns_of(request: ChatRequest, images: list[Source]) -> list[Turn]:
                 else (next(sources), part.image_url.detail, part.max_pixels or request.max_pixels)
                 for part in message.content
             ],
+            message.reasoning_content,
         )
         for message in request.messages
     ]
+    if hint := hint_for(request):
+        _append(hint, next((x for x in reversed(turns) if x[0] == "user"), turns[-1])[1])
+    return turns
+
+
+def _append(hint: str, parts: list[Part]) -> None:
+    """Templates differ in what they put between two texts, so the hint joins the last one."""
+    if isinstance(parts[-1], str):
+        parts[-1] = with_hint(parts[-1], hint)
+    else:
+        parts.append(hint)

@@ -31,8 +31,10 @@ class Driver:
         self.scheduler = self.engine.scheduler
         self._ids = map(str, itertools.count())
 
-    def add(self, conversation, sampling=GREEDY, tenant="", mask=None, **fields):
-        prompt = self.prompter.build(for_engine(conversation))
+    def add(
+        self, conversation, sampling=GREEDY, tenant="", mask=None, template_kwargs=None, **fields
+    ):
+        prompt = self.prompter.build(for_engine(conversation), **template_kwargs or {})
         request = Request(next(self._ids), prompt, sampling, tenant, **fields)
         self.engine.add(request, mask)
         return request.id

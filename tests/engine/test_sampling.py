@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.reply import Reply
+from lensq.engine.reply import Reply, Room
 from lensq.engine.request import Prompt, Request, RequestError, Sampling
 from lensq.engine.sampler import Choice, choose
 from lensq.engine.sequence import Sequence
@@ -165,7 +165,7 @@ def vocabulary(real):
 def recite(vocabulary, token_ids, **settings):
     """Feed a streamed reply tokens until it ends. Returns its answer, and each step's text."""
     sequence = Sequence(Request("", Prompt([1]), Sampling(**settings), stream=True))
-    reply, told = Reply(sequence, len(token_ids), vocabulary), []
+    reply, told = Reply(sequence, Room(len(token_ids)), vocabulary), []
     for token in token_ids:
         answer = reply.extend(Choice(token, -1.0))
         told.append(reply.news()[0])
@@ -206,6 +206,13 @@ def test_text_ends_at_the_first_stop_and_token_bytes_spell_it(speak, text, stop)
     spelled = b"".join(token.token for token in answer.logprobs)
     assert text.encode().startswith(spelled)
     assert stop.encode() not in spelled.removesuffix(answer.logprobs[-1].token)
+
+
+def test_markup_tokens_stay_unless_they_are_to_be_skipped(speak):
+    pieces = ["<row_1_col_1>", "a", "<global-img>", "<end_of_utterance>"]
+    assert speak(pieces).text == "<row_1_col_1>a<global-img>"
+    assert speak(pieces, skip_special_tokens=True).text == "a"
+    assert speak(pieces, stop=("<global-img>",)).text == "<row_1_col_1>a"
 
 
 def test_ignore_eos_runs_past_the_end_token(speak):
@@ -264,12 +271,12 @@ SENTENCE = " The council met on Tuesday to discuss the new bridge, and the vote 
 def test_a_loop_is_stopped_early_unless_that_is_turned_off(speak, cycle, within):
     pieces = ["Here is the page:", *[cycle] * (within + 100)]
     answer = speak(pieces)
-    assert (answer.finish_reason, answer.looped) == ("length", True)
+    assert (answer.finish_reason, answer.length_reason) == ("length", "repetition")
     assert len(answer.token_ids) < within
     longer = "".join(pieces)[: len(answer.text) + 200]
     for off in ({"stop_on_repetition": False}, {"ignore_eos": True}):
         free = speak([longer], **off)
-        assert (free.text, free.looped) == (longer, False)
+        assert (free.text, free.length_reason) == (longer, "max_tokens")
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def test_a_stored_schema_keeps_its_nulls_and_its_order(schema):
         (held_to({"description": "x" * 2**18}), "256 KiB"),
         (held_to({"maximum": float("inf")}), "must be finite"),
         ({"n": 17}, "n: "),
+        ({"chat_template_kwargs": {"a": "x" * 2**14}}, "chat_template_kwargs: it may have 16 KiB"),
         ({"logit_bias": {"cat": 1}}, "logit_bias.cat"),
         ({"logit_bias": {"1": 101}}, "logit_bias.1"),
         ({"tool_choice": "required"}, "does not support tool_choice"),
@@ -63,6 +64,23 @@ def test_contradictions_and_excess_are_refused_by_name(fields, cause):
     with pytest.raises(ValidationError) as refused:
         read(**fields)
     assert cause in describe(refused.value.errors()[0]).message
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["max_tokens", "max_completion_tokens", "max_pixels", "n", "seed", "top_k", "top_logprobs"],
+)
+def test_a_whole_number_may_be_written_with_a_point(name):
+    assert repr(getattr(read(logprobs=True, **{name: 4.0}), name)) == "4"
+    for wrong in (4.5, True, "4"):
+        with pytest.raises(ValidationError, match=name):
+            read(logprobs=True, **{name: wrong})
+
+
+def test_a_setting_that_turns_the_checkpoints_off_is_stored():
+    stored = read(repetition_penalty=1, top_p=1, top_k=0).model_dump_json(exclude_defaults=True)
+    again = ChatRequest.model_validate_json(stored)
+    assert (again.repetition_penalty, again.top_p, again.top_k) == (1, 1, 0)
 
 
 def test_what_asks_for_nothing_goes_with_anything():

@@ -1,0 +1,97 @@
+"""The ways in which an answer can begin with a label, as a tree of tokens.
+
+An answer means a label if it begins with the label, in any usual case, and the phrase ends there:
+at an end token, a line break or a punctuation mark. So "Yes, there is" means `yes`, while "catfish"
+and "cat food" do not mean `cat`. An answer that fits two labels means the longer one.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from lensq.engine.request import RequestError
+from lensq.engine.steering import TokenSet
+from lensq.engine.vocabulary import Vocabulary
+
+LEAD_INS = ("**", '"', "A ", "An ", "a ", "an ")  # that do not change what an answer means
+NUMBER_MARKS = ".,:"  # "3.5" does not mean 3
+
+_PHRASE_END = re.compile(r' *[\r\n,;!)\]"”*—。，！、；：）]|[.:](?!\w)| +[.:(-]')  # noqa: RUF001
+_DIGIT = re.compile(r"\d")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """The answers that begin with `tokens`. Those that go on with one of `ends` mean `label`."""
+
+    tokens: tuple[int, ...] = ()
+    children: dict[int, "Node"] = field(default_factory=dict)
+    ends: TokenSet | None = None
+    label: int | None = None  # with `ends`, None stands for a longer number, which is no label
+    leads_to: set[int] = field(default_factory=set)  # labels, spelled with no lead-in
+
+    def path(self, tokens: list[int]) -> list["Node"]:
+        """The nodes along these tokens, which are added where they are new."""
+        nodes, node = [], self
+        for token_id in tokens:
+            if token_id not in node.children:
+                node.children[token_id] = Node((*node.tokens, token_id))
+            nodes.append(node := node.children[token_id])
+        return nodes
+
+
+@dataclass(frozen=True)
+class LabelTree:
+    root: Node
+    depth: int
+    needed: int  # tokens, for the longest label in its shortest spelling
+
+
+@lru_cache(maxsize=32)  # the rows of a batch repeat one list
+def tree_of(labels: tuple[str, ...], vocabulary: Vocabulary) -> LabelTree:
+    for label in labels:
+        if vocabulary.say(vocabulary.tokens_of(label), skip_special=True) != label.encode():
+            raise RequestError("invalid_request", f"this model cannot spell the label {label!r}")
+    root, depth, shortest = Node(), 0, dict[int, int]()
+    for text, (label, is_plain) in _spellings(labels).items():
+        for spaced in (text, f" {text}"):
+            *_, last = path = root.path(vocabulary.tokens_of(spaced))
+            last.label, last.ends = label, _matching(_PHRASE_END, vocabulary, vocabulary.controls)
+            for node in path if is_plain else ():
+                node.leads_to.add(label)
+            shortest[label] = min(len(path), shortest.get(label, len(path)))
+            for mark in NUMBER_MARKS if text[-1].isdigit() else ():
+                *_, after = last.path(vocabulary.tokens_of(mark))
+                after.ends = after.ends or _matching(_DIGIT, vocabulary)
+            depth = max(depth, len(path) + text[-1].isdigit())
+    return LabelTree(root, depth, max(shortest.values()))
+
+
+def _spellings(labels: tuple[str, ...]) -> dict[str, tuple[int, bool]]:
+    """From each text to the label that it means, and whether it has no lead-in.
+
+    Labels that differ only in case or a final stop, such as `US` and `us`, are taken as given.
+    """
+    cores = [label.rstrip(".!").rstrip() or label for label in labels]
+    rivals = Counter(core.casefold() for core in cores)
+    plain = {
+        text: index
+        for index, (label, core) in enumerate(zip(labels, cores, strict=True))
+        for text in (_cases(core) if rivals[core.casefold()] == 1 else [label])
+    }
+    led_in = {lead + text: (index, False) for lead in LEAD_INS for text, index in plain.items()}
+    return led_in | {text: (index, True) for text, index in plain.items()}
+
+
+def _cases(text: str) -> list[str]:
+    return [text, text.lower(), text.capitalize(), text.title(), text.upper()]
+
+
+@lru_cache(maxsize=8)
+def _matching(
+    pattern: re.Pattern[str], vocabulary: Vocabulary, besides: frozenset[int] = frozenset()
+) -> TokenSet:
+    texts = (vocabulary.spell(x).decode(errors="replace") for x in range(vocabulary.size))
+    found = {token_id for token_id, text in enumerate(texts) if pattern.match(text)}
+    return TokenSet(frozenset(found | {x for x in besides if x < vocabulary.size}))

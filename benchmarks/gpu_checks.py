@@ -14,7 +14,7 @@ from lensq.engine.hardware import Hardware
 from lensq.engine.models.registry import family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Message, Sampling
-from lensq.engine.sampler import choose
+from lensq.engine.sampler import Choices
 from lensq.engine.self_check import check_for
 from lensq.kernels.check import Shapes
 
@@ -104,7 +104,8 @@ def check_sampler(device: str) -> str:
     logits = torch.randn(64, 5000, generator=torch.Generator().manual_seed(0)) * 5
     settings = [Sampling(temperature=0.8, top_p=0.9), Sampling(temperature=1.0)] * 32
     draws = [(n + 0.5) / 64 for n in range(64)]
-    same = choose(logits.to(device), settings, draws) == choose(logits, settings, draws)
+    ours, expected = (Choices(x, settings, draws).read() for x in (logits.to(device), logits))
+    same = ours == expected
     return _require(same, f"sampled tokens {'equal' if same else 'differ from'} the CPU's")
 
 

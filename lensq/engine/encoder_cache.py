@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-import torch
 from torch import Tensor
 
 from lensq.engine.hardware import Hardware
 from lensq.engine.models.family import Encoder
 from lensq.engine.request import ImageSpan
+from lensq.kernels.transfers import upload
 
 Key = tuple[str, bytes]  # tenant, digest
 Pack = dict[Key, ImageSpan]  # spans that go through the tower together
@@ -94,9 +94,7 @@ class EncoderCache:
             yield from ((pack, self._encode(pack)) for pack in alike[len(even) :])
 
     def _encode(self, pack: Pack) -> list[Tensor]:
-        pixels = [torch.from_numpy(span.pixels) for span in pack.values()]
-        views = [view.to(self._hardware.device, non_blocking=True) for view in pixels]
-        return self._encoder(views)
+        return self._encoder([upload(x.pixels, self._hardware.device) for x in pack.values()])
 
     def _keep(self, pack: Pack, encoded: list[Tensor]) -> None:
         for (key, span), rows in zip(pack.items(), encoded, strict=True):

@@ -1,6 +1,7 @@
 """The engine: requests go in, and each step schedules, runs and records."""
 
 import logging
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,10 +27,11 @@ from lensq.engine.request import (
     ModelError,
     Request,
     RequestError,
+    Sampling,
     TokenMask,
 )
 from lensq.engine.runner import Runner
-from lensq.engine.sampler import Choice, choose
+from lensq.engine.sampler import Choice, Choices
 from lensq.engine.scheduler import Plan, Scheduler
 from lensq.engine.self_check import check_for
 from lensq.engine.sequence import Sequence
@@ -38,6 +40,14 @@ from lensq.engine.vocabulary import Vocabulary
 from lensq.kernels.blocks import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
+_GREEDY = Sampling()
+
+
+class Unread(NamedTuple):
+    """A step whose tokens the host has not read, and the sequence that is due one in each row."""
+
+    choices: Choices
+    due: dict[int, Sequence]
 
 
 class Engine:
@@ -65,11 +75,15 @@ class Engine:
             raise _no_room(checkpoint, family)
         images = EncoderCache(encoder, hardware, options.encoder_cache_bytes)
         self.runner = Runner(decoder, images, hardware, blocks)
-        self.scheduler = Scheduler(BlockPool(blocks), hardware.step_tokens, hardware.step_sequences)
+        self.scheduler = Scheduler(
+            BlockPool(blocks), hardware.step_tokens, hardware.step_sequences, hardware.admit_share
+        )
         self._config = family.decoder
         self._vocabulary = Vocabulary(checkpoint, family.end_tokens, family.decoder.vocabulary)
         self._drafts: dict[str, Replies | Labelling] = {}
         self._deltas: list[Delta] = []
+        self._ended: list[Answer | Failure] = []
+        self._unread: Unread | None = None
 
     @property
     def busy(self) -> bool:
@@ -112,40 +126,69 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Answer | Failure]:
-        """Advance by one plan, and return what ended. Raises only if it cannot go on at all."""
-        # One plan can be spent on making room. More would be a fault, and a hang if it went unseen.
-        if not (plan := self.scheduler.plan() or self.scheduler.plan()):
-            if self.busy:
-                raise RuntimeError("the scheduler has requests, and can plan none of them")
-            return []
-        sequences = [stretch.sequence for stretch in plan]
-        ended: dict[str, Answer | Failure] = {}
-        try:
-            choices = self._choose(self.runner.run(plan), sequences, ended)
-        except Exception as error:
-            ended = {failure.id: failure for failure in self._isolate(plan, error)}
-        else:
-            for sequence, choice in zip(sequences, choices, strict=True):
-                due = sequence.caught_up and sequence.request.id not in ended
-                if due and (outcome := self._record(sequence, choice)):
-                    ended[outcome.id] = outcome
-        for request_id in ended:
-            self.cancel(request_id)
-        return list(ended.values())
+        """Advance by one plan, and return what ended. Raises only if it cannot go on at all.
 
-    def _choose(
-        self, logits: Tensor, sequences: list[Sequence], ended: dict[str, Answer | Failure]
-    ) -> list[Choice | None]:
-        """Masks are worked out here, while a GPU is still busy with the logits."""
-        branches = [self._drafts[x.request.id].branches[x] for x in sequences]
-        steering: dict[int, Steering] = {}
-        for row, (sequence, branch) in enumerate(zip(sequences, branches, strict=True)):
+        With overlap, the plan is queued on the device before the last plan's tokens are read. The
+        host then records those, and works out masks, while the device computes.
+        """
+        # One plan can be spent on making room. More would be a fault, and a hang if it went unseen.
+        if plan := self.scheduler.plan() or self.scheduler.plan():
+            self._launch(plan)
+        elif self.busy and not self._unread:
+            raise RuntimeError("the scheduler has requests, and can plan none of them")
+        if not (plan and self.hardware.overlap):
+            self._collect()
+        ended, self._ended = self._ended, []
+        return ended
+
+    def _launch(self, plan: Plan) -> None:
+        try:
+            logits = self.runner.run(plan, self._unread.choices.token_ids if self._unread else None)
+        except Exception as error:
+            self._collect()
+            return self._isolate(plan, error)
+        self._collect()
+        try:
+            self._unread = self._sample(logits, plan)
+        except Exception as error:
+            self._isolate(plan, error)
+
+    def _sample(self, logits: Tensor, plan: Plan) -> Unread:
+        settings, draws = [_GREEDY] * len(plan), [0.0] * len(plan)
+        steering, due, going_on = dict[int, Steering](), dict[int, Sequence](), list[int]()
+        for row, (sequence, _, _) in enumerate(plan):
+            draft = self._drafts.get(sequence.request.id)
+            if not (draft and sequence.caught_up and (branch := draft.branches.get(sequence))):
+                continue
             try:
-                if sequence.caught_up and (own := branch.steering()):
-                    steering[row] = own
+                own = branch.steering()
             except RequestError as error:
-                ended[sequence.request.id] = Failure(sequence.request.id, error.code, error.message)
-        return choose(logits, [x.sampling for x in branches], [x.draw for x in branches], steering)
+                self._end(Failure(sequence.request.id, error.code, error.message))
+                continue
+            settings[row], draws[row], due[row] = branch.sampling, branch.draw, sequence
+            if own:
+                steering[row] = own
+            if branch.may_go_on and not (own and own.probes):  # probes may overrule the sampler
+                going_on.append(row)
+        choices = Choices(logits, settings, draws, steering)
+        for row in going_on:
+            due[row].pending = row
+        return Unread(choices, due)
+
+    def _collect(self) -> None:
+        """Wait for the tokens that are unread, and record them."""
+        if not (unread := self._unread):
+            return
+        self._unread, choices = None, unread.choices.read()
+        for row, sequence in unread.due.items():
+            sequence.pending, draft = None, self._drafts.get(sequence.request.id)
+            wanted = draft and sequence in draft.branches
+            if wanted and (outcome := self._record(sequence, choices[row])):
+                self._end(outcome)
+
+    def _end(self, outcome: Answer | Failure) -> None:
+        self._ended.append(outcome)
+        self.cancel(outcome.id)
 
     def _record(self, sequence: Sequence, choice: Choice | None) -> Answer | Failure | None:
         request_id = sequence.request.id
@@ -173,18 +216,17 @@ class Engine:
             sequence.switch_table(table)
             self.scheduler.add(sequence, first=True)
 
-    def _isolate(self, plan: Plan, error: Exception) -> list[Failure]:
+    def _isolate(self, plan: Plan, error: Exception) -> None:
         """Retry in smaller steps if memory ran out, or singly. What fails alone is to blame."""
         log.error("a step of %d sequences failed", len(plan), exc_info=error)
         if self.hardware.device.type == "cuda":
             torch.cuda.synchronize()  # raises again if the device is lost, which is nobody's fault
         if isinstance(error, torch.OutOfMemoryError | MemoryError) and self.scheduler.shrink(plan):
-            return []
+            return
         self.scheduler.undo(plan)
-        if len(plan) > 1:
-            return []
-        message = f"the engine failed on this job: {type(error).__name__}: {error}"
-        return [Failure(plan[0].sequence.request.id, "engine_error", message)]
+        if len(plan) == 1 and (request_id := plan[0].sequence.request.id) in self._drafts:
+            message = f"the engine failed on this job: {type(error).__name__}: {error}"
+            self._end(Failure(request_id, "engine_error", message))
 
     def _free_after(self, request: Request, asked: int | None, wording: str) -> int:
         """How many tokens fit after the prompt. Raises `RequestError` if that is under `asked`."""

@@ -27,6 +27,8 @@ class Hardware:
     step_sequences: int
     pack_bytes: int  # pixels that go through the tower together; a CPU wants them in its cache
     capture: Capture | None  # how decode steps become graphs, if they do
+    overlap: bool  # whether a step is queued before the one before it is read
+    admit_share: float  # of the seats, which must be free before more sequences start
 
     @classmethod
     def choose(cls, options: EngineOptions, stored_dtype: str | None = None) -> Self:
@@ -44,6 +46,7 @@ class Hardware:
         dtype = _dtype(options.dtype, device, None if options.quantize else stored_dtype)
         _require_quantization(options.quantize, kernels, device, dtype)
         kernels.quantize = options.quantize
+        graphs = gpu and name == "triton"
         return cls(
             device=device,
             dtype=dtype,
@@ -51,7 +54,9 @@ class Hardware:
             step_tokens=options.step_tokens or (8192 if gpu else 512),
             step_sequences=options.step_sequences or (256 if gpu else 64),
             pack_bytes=32 * MIB if gpu else MIB,
-            capture=cuda_capture() if gpu and name == "triton" else None,
+            capture=cuda_capture() if graphs else None,
+            overlap=graphs,
+            admit_share=1 / 16 if graphs else 0,
         )
 
     @property

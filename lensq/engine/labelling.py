@@ -28,7 +28,7 @@ class Walker:
     odds: float  # of the path to the node
     carries: frozenset[int]  # the labels whose likeliest spelling this is
     sampling = Sampling()
-    draw = 0.0
+    draw, may_go_on = 0.0, False
 
     def steering(self) -> Steering:
         return Steering(probes=self.node.children.keys(), probe_set=self.node.ends)
@@ -53,7 +53,7 @@ class Thinker:
 
     reply: Reply
     root: Walker
-    draw = 0.0
+    draw, may_go_on = 0.0, False
 
     @property
     def sampling(self) -> Sampling:

@@ -11,7 +11,7 @@ from lensq.engine.models.decoder import Decoder, ImageRows
 from lensq.engine.models.family import Encoder, Family
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Sampling
-from lensq.engine.sampler import choose
+from lensq.engine.sampler import Choices
 from lensq.engine.step_inputs import StepInputs
 from lensq.kernels.blocks import blocks_for
 
@@ -56,7 +56,7 @@ def rehearse(family: Family, encoder: Encoder, decoder: Decoder, hardware: Hardw
     pages = replace(pages, slots=text.pages.slots, decodes=sequences - 1, longest_query=rest)
     logits = decoder(text.token_ids, text.places, pages, cache, images)
     costliest = Sampling(temperature=100, top_p=0.99, top_logprobs=20)
-    choose(logits, [costliest] * sequences, [0.0] * sequences)
+    Choices(logits, [costliest] * sequences, [0.0] * sequences).read()
 
 
 def encoder_bytes(family: Family, hardware: Hardware) -> int:

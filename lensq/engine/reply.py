@@ -72,6 +72,11 @@ class Reply:
             shifts = shifts | dict.fromkeys(self._vocabulary.end_tokens, -math.inf)
         return Steering(allowed, damped, shifts, reasoning.framing if self._constrained else ())
 
+    @property
+    def may_go_on(self) -> bool:
+        """Whether there is room for another token after the next."""
+        return len(self._token_ids) + 1 < self._room.tokens
+
     def reasons(self, choice: Choice) -> bool:
         """For a constrained answer: whether this step's token comes before it."""
         return self._reasoning.inside or self._reasoning.likely_framing(choice.probed) is not None

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from lensq.engine.scheduler import Plan
 from lensq.engine.step_inputs import StepInputs
 from lensq.kernels.blocks import blocks_for
 from lensq.kernels.huge_pages import Slabs
+from lensq.kernels.transfers import upload
 
 
 class Runner:
@@ -33,9 +35,13 @@ class Runner:
             buffers = StepInputs.padding(hardware.step_sequences, width, self._device)
             self._graphs = DecodeGraphs(self._forward, buffers, hardware.capture)
 
-    def run(self, plan: Plan) -> Tensor:
-        """The logits after each stretch: [stretches, vocabulary]."""
-        inputs, images = StepInputs.of(plan, self._device), self._image_rows(plan)
+    def run(self, plan: Plan, sampled: Tensor | None) -> Tensor:
+        """Queue a step, and return the logits after each stretch: [stretches, vocabulary].
+
+        `sampled` has the tokens of the step before, which the host may not have read yet.
+        """
+        images = self._image_rows(plan)
+        inputs = StepInputs.of(plan, self._device, sampled)
         if self._graphs and not images and inputs.pages.longest_query == 1:
             return self._graphs(inputs)
         return self._forward(inputs, images)
@@ -54,7 +60,7 @@ class Runner:
         if not (found := self.images.rows(wanted)):
             return None
         return ImageRows(
-            targets=torch.tensor(targets).to(self._device, non_blocking=True),
+            targets=upload(np.array(targets), self._device),
             levels=torch.cat(found).view(len(targets), -1, self._decoder.config.width),
         )
 

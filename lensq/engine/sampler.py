@@ -2,70 +2,84 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lensq.engine.request import Sampling
 from lensq.engine.steering import Steering, places_of, steer
+from lensq.kernels.transfers import Download, upload
 
 LIKELY = 256  # top-p looks at this many tokens before it sorts the whole vocabulary
 COLDEST = 1e-10  # lower temperatures would round to zero in float32
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     token_id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
-    probed: Mapping[int, float] = field(default_factory=dict)  # log-probabilities of its probes
+    probed: Mapping[int, float] = MappingProxyType({})  # log-probabilities of its probes
     probed_set: float = -math.inf
 
 
-def choose(
-    logits: Tensor,
-    settings: list[Sampling],
-    draws: list[float],
-    steering: Mapping[int, Steering] | None = None,
-) -> list[Choice | None]:
-    """One choice for each row, given a uniform draw in [0, 1). None where logits overflowed."""
-    steering = steering or {}
-    tokens = _likeliest(logits)
-    peaks = logits.gather(-1, tokens[:, None]).flatten()
-    if rows := [n for n, x in steering.items() if x.bends and not settings[n].temperature]:
-        tokens[rows] = _likeliest(_scores(logits, rows, settings, steering))
-    if rows := [n for n, s in enumerate(settings) if s.temperature]:
-        scores = _scores(logits, rows, settings, steering)
-        tokens[rows] = _sample(scores, [settings[n] for n in rows], [draws[n] for n in rows])
-    choices = [Choice(token_id) for token_id in tokens.tolist()]
-    if wanted := {n: s.top_logprobs for n, s in enumerate(settings) if s.top_logprobs is not None}:
-        rows = list(wanted)
-        logprobs = logits[rows].float().log_softmax(dim=-1)
-        chosen = logprobs.gather(-1, tokens[rows, None]).flatten().tolist()
-        values, token_ids = (x.tolist() for x in logprobs.topk(max(wanted.values())))
-        for n, (row, count) in enumerate(wanted.items()):
-            top = tuple(zip(token_ids[n][:count], values[n][:count], strict=True))
-            choices[row] = Choice(choices[row].token_id, chosen[n], top)
-    if probing := {n: x for n, x in steering.items() if x.probes or x.probe_set}:
-        probed = _probe(logits[list(probing)], list(probing.values()))
-        for row, (each, together) in zip(probing, probed, strict=True):
-            choices[row] = replace(choices[row], probed=each, probed_set=together)
-    sound = map(math.isfinite, peaks.tolist())
-    return [choice if ok else None for choice, ok in zip(choices, sound, strict=True)]
+class Choices:
+    """One choice for each row, given a uniform draw in [0, 1).
+
+    They are made on the device, and `token_ids` can feed the next step before `read` is called.
+    """
+
+    def __init__(
+        self,
+        logits: Tensor,
+        settings: list[Sampling],
+        draws: list[float],
+        steering: Mapping[int, Steering] | None = None,
+    ) -> None:
+        steering, device = steering or {}, logits.device
+        self.token_ids = tokens = _likeliest(logits)
+        found = {"tokens": tokens, "peaks": logits.gather(-1, tokens[:, None]).flatten()}
+        if rows := [n for n, x in steering.items() if x.bends and not settings[n].temperature]:
+            tokens[upload(rows, device)] = _likeliest(_scores(logits, rows, settings, steering))
+        if rows := [n for n, s in enumerate(settings) if s.temperature]:
+            scores, own = _scores(logits, rows, settings, steering), [settings[n] for n in rows]
+            tokens[upload(rows, device)] = _sample(scores, own, [draws[n] for n in rows])
+        self._tops = {n: k for n, s in enumerate(settings) if (k := s.top_logprobs) is not None}
+        if self._tops:
+            index = upload(list(self._tops), device)
+            logprobs = logits[index].float().log_softmax(dim=-1)
+            found["chosen"] = logprobs.gather(-1, tokens[index, None]).flatten()
+            found["top"], found["top_ids"] = logprobs.topk(max(self._tops.values()))
+        self._probing = {n: x for n, x in steering.items() if x.probes or x.probe_set}
+        if self._probing:
+            own_logits = logits[upload(list(self._probing), device)]
+            found["probes"], found["sets"] = _probe(own_logits, list(self._probing.values()))
+        self._download = Download(found)
+
+    def read(self) -> list[Choice | None]:
+        """Waits for the device. None where logits overflowed."""
+        found = self._download.wait()
+        choices = list(map(Choice, found["tokens"]))
+        for n, (row, count) in enumerate(self._tops.items()):
+            top = tuple(zip(found["top_ids"][n][:count], found["top"][n][:count], strict=True))
+            choices[row] = Choice(choices[row].token_id, found["chosen"][n], top)
+        probes = iter(found.get("probes", ()))
+        for n, (row, steering) in enumerate(self._probing.items()):
+            probed = {token_id: next(probes) for token_id in steering.probes}
+            choices[row] = choices[row]._replace(probed=probed, probed_set=found["sets"][n])
+        sound = map(math.isfinite, found["peaks"])
+        return [choice if ok else None for choice, ok in zip(choices, sound, strict=True)]
 
 
-def _probe(logits: Tensor, steering: list[Steering]) -> list[tuple[dict[int, float], float]]:
-    """For each row, the log-probabilities of its probes, and that of its whole set."""
-    logprobs = logits.float().log_softmax(dim=-1)
+def _probe(logits: Tensor, steering: list[Steering]) -> tuple[Tensor, Tensor]:
+    """The log-probabilities of all rows' probes in turn, and that of each row's whole set."""
+    logprobs, device = logits.float().log_softmax(dim=-1), logits.device
     sums = torch.full_like(logprobs[:, 0], -math.inf)
     for tokens in {x.probe_set for x in steering if x.probe_set}:
-        rows = [n for n, x in enumerate(steering) if x.probe_set is tokens]
-        sums[rows] = logprobs[:, tokens.indices.to(logits.device)][rows].logsumexp(dim=-1)
-    singles = logprobs[places_of([x.probes for x in steering], logits.device)]
-    found = iter(torch.cat([singles, sums]).tolist())
-    probed = [{token_id: next(found) for token_id in x.probes} for x in steering]
-    return list(zip(probed, found, strict=True))
+        rows = upload([n for n, x in enumerate(steering) if x.probe_set is tokens], device)
+        sums[rows] = logprobs[:, upload(tokens.indices, device)][rows].logsumexp(dim=-1)
+    return logprobs[places_of([x.probes for x in steering], device)], sums
 
 
 def _likeliest(scores: Tensor) -> Tensor:
@@ -79,7 +93,7 @@ def _scores(
     logits: Tensor, rows: list[int], settings: list[Sampling], steering: Mapping[int, Steering]
 ) -> Tensor:
     """A steered copy of some rows."""
-    scores = logits.index_select(0, torch.tensor(rows, device=logits.device)).float()
+    scores = logits.index_select(0, upload(rows, logits.device)).float()
     unbent = Steering()
     steer(scores, [settings[n] for n in rows], [steering.get(n, unbent) for n in rows])
     return scores
@@ -94,16 +108,18 @@ def _sample(scores: Tensor, settings: list[Sampling], draws: list[float]) -> Ten
         (max(s.temperature, COLDEST), 1 if s.top_p is None else s.top_p, s.min_p or 0, draw)
         for s, draw in zip(settings, draws, strict=True)
     ]
-    temperature, top_p, min_p, uniform = torch.tensor(table, device=scores.device).split(1, dim=-1)
+    device = scores.device
+    temperature, top_p, min_p, uniform = upload(table, device).split(1, dim=-1)
     scores = (scores - scores.amax(dim=-1, keepdim=True)) / temperature
     if top_k := {n: k for n, s in enumerate(settings) if (k := s.top_k) and k < scores.shape[-1]}:
-        rows, ranks = list(top_k), [k - 1 for k in top_k.values()]
-        own = scores[rows]
-        least = own.topk(max(ranks) + 1).values[range(len(rows)), ranks]
-        scores[rows] = own.masked_fill_(own < least[:, None], -math.inf)
+        index, counts = upload([list(top_k), list(top_k.values())], device)
+        own = scores[index]
+        least = own.topk(max(top_k.values())).values.gather(-1, counts[:, None] - 1)
+        scores[index] = own.masked_fill_(own < least, -math.inf)
     weights = scores.softmax(dim=-1)
     if rows := [n for n, s in enumerate(settings) if s.top_p not in (None, 1)]:
-        weights[rows] = _nucleus(weights[rows], top_p[rows])
+        index = upload(rows, device)
+        weights[index] = _nucleus(weights[index], top_p[index])
     if any(s.min_p for s in settings):
         weights *= weights >= min_p * weights.amax(dim=-1, keepdim=True)
     return _draw(weights, uniform)

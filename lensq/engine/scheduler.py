@@ -7,8 +7,8 @@ every sequence that fits the pool by itself ends.
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from lensq.engine.block_pool import BlockPool
 from lensq.engine.sequence import Sequence
@@ -18,8 +18,7 @@ OVERTAKES = 3  # so bulk rows get at least one admission in four
 GROW_STEPS = 200  # after memory ran out, steps double again at this interval
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     """Positions `start` to `end - 1` of a sequence, to be computed in one step."""
 
     sequence: Sequence
@@ -68,8 +67,11 @@ class Line:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, step_tokens: int, step_sequences: int) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: BlockPool, step_tokens: int, step_sequences: int, admit_share: float = 0
+    ) -> None:
+        """Admission waits until `admit_share` of the seats are free, so most steps only decode."""
+        self.pool, self._admit_share = pool, admit_share
         self.preemptions = 0
         self._step_tokens, self._step_sequences = self._most = step_tokens, step_sequences
         self._steps = 0  # since they last shrank
@@ -95,11 +97,12 @@ class Scheduler:
             self._step_tokens = min(2 * self._step_tokens, self._most[0])
             self._step_sequences = min(2 * self._step_sequences, self._most[1])
         plan: Plan = []
-        budget = self._step_tokens
-        while budget:
-            if len(plan) == len(self._running) and not self._admit():
-                break
-            sequence = self._running[len(plan)]
+        budget, seat = self._step_tokens, 0
+        admits = len(self._running) <= (1 - self._admit_share) * self._step_sequences
+        while budget and (seat < len(self._running) or (admits and self._admit())):
+            sequence, seat = self._running[seat], seat + 1
+            if sequence.caught_up:  # what it does next depends on a step that is still running
+                continue
             if not self._make_room(sequence):
                 break
             plan.append(self._advance(sequence, budget))
@@ -143,7 +146,7 @@ class Scheduler:
         if self._running and (sequence.alone or self._running[0].alone):
             return False
         cached = self._cached_prefix(sequence)
-        blocks = self.pool.take(cached, blocks_for(len(sequence.token_ids)) - len(cached))
+        blocks = self.pool.take(cached, blocks_for(sequence.length) - len(cached))
         if blocks is None:
             return False
         sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_TOKENS
@@ -164,7 +167,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Hold blocks for all its known tokens. False if it had to give way itself."""
-        while missing := blocks_for(len(sequence.token_ids)) - len(sequence.blocks):
+        while missing := blocks_for(sequence.length) - len(sequence.blocks):
             if fresh := self.pool.take([], missing):
                 sequence.blocks += fresh
                 break
@@ -174,9 +177,11 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, budget: int) -> Stretch:
+        """A block that a pending token fills is published one step later, when it is known."""
         start = sequence.computed
-        sequence.computed = min(len(sequence.token_ids), start + budget)
-        for index in range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
+        sequence.computed = min(sequence.length, start + budget)
+        known = min(sequence.computed, len(sequence.token_ids))
+        for index in range(max(start - 1, 0) // BLOCK_TOKENS, known // BLOCK_TOKENS):
             self.pool.publish(sequence.blocks[index], sequence.block_key(index))
         return Stretch(sequence, start, sequence.computed)
 

@@ -13,6 +13,7 @@ from lensq.kernels.blocks import BLOCK_TOKENS
 class Sequence:
     request: Request
     token_ids: list[int] = field(init=False)  # the prompt, then the answer so far
+    pending: int | None = None  # one more token is still on the device, in this row of its step
     computed: int = 0  # tokens whose keys and values are in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # found in the cache when it first ran
@@ -24,9 +25,13 @@ class Sequence:
         self.token_ids = list(self.request.prompt.token_ids)
 
     @property
+    def length(self) -> int:
+        return len(self.token_ids) + (self.pending is not None)
+
+    @property
     def caught_up(self) -> bool:
         """Its last logits are those of its next token."""
-        return self.computed == len(self.token_ids)
+        return self.computed == self.length
 
     def fork(self) -> "Sequence":
         """The same tokens, with no blocks yet. It finds them in the cache."""
@@ -37,6 +42,8 @@ class Sequence:
     def spans_in(self, start: int, end: int) -> tuple[ImageSpan, ...]:
         """The image spans that touch positions `start` to `end - 1`."""
         spans = self.request.prompt.spans
+        if not spans or start >= spans[-1].end:
+            return ()
         first = bisect_right(spans, start, key=lambda span: span.end)
         return spans[first : bisect_right(spans, end - 1, key=lambda span: span.start)]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lensq.engine.request import Sampling
+from lensq.kernels.transfers import upload
 
 
 class TokenSet:
@@ -56,17 +57,17 @@ def steer(scores: Tensor, settings: list[Sampling], steering: list[Steering]) ->
     device = scores.device
     if any(x.damped for x in steering):
         rows, tokens = places_of([x.damped for x in steering], device)
-        factor = torch.tensor([s.repetition_penalty or 1.0 for s in settings], device=device)[rows]
+        factor = upload([s.repetition_penalty or 1 for s in settings], device, scores.dtype)[rows]
         old = scores[rows, tokens]
         scores[rows, tokens] = torch.where(old > 0, old / factor, old * factor)
     if any(shifts := [x.shifts or {} for x in steering]):
-        amounts = torch.tensor([x for row in shifts for x in row.values()], dtype=scores.dtype)
-        scores[places_of(shifts, device)] += amounts.to(device)
+        amounts = upload([x for row in shifts for x in row.values()], device, scores.dtype)
+        scores[places_of(shifts, device)] += amounts
     if mask := next((x.allowed for x in steering if x.allowed), None):
         free = b"\xff" * len(mask)
         joined = bytearray().join(x.allowed or free for x in steering)
-        packed = torch.frombuffer(joined, dtype=torch.uint8).to(device).int()
-        barred = _BARRED.to(device).index_select(0, packed).view(len(steering), -1)
+        packed = upload(torch.frombuffer(joined, dtype=torch.uint8), device).int()
+        barred = upload(_BARRED, device).index_select(0, packed).view(len(steering), -1)
         scores += barred[:, : scores.shape[1]]
 
 
@@ -76,7 +77,7 @@ def places_of(
     """The row and the column of each of each row's tokens."""
     rows = np.arange(len(tokens)).repeat([len(own) for own in tokens])
     places = np.stack([rows, np.fromiter(chain.from_iterable(tokens), np.int64)])
-    placed = torch.from_numpy(places).to(device)
+    placed = upload(places, device)
     return placed[0], placed[1]
 
 

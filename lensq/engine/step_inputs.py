@@ -13,6 +13,7 @@ from lensq.engine.scheduler import Plan
 from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.groups import find_groups, group_rows
 from lensq.kernels.layout import NO_SLOT, Pages
+from lensq.kernels.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,19 @@ class StepInputs:
     pages: Pages
 
     @classmethod
-    def of(cls, plan: Plan, device: torch.device) -> Self:
-        """Everything goes to the device in one copy."""
+    def of(cls, plan: Plan, device: torch.device, sampled: Tensor | None = None) -> Self:
+        """Everything goes to the device in one copy. Pending tokens are taken from `sampled`."""
         lengths = [stretch.length for stretch in plan]
         tables = np.zeros((len(plan), max(len(s.sequence.blocks) for s in plan)), np.int32)
-        token_ids, positions = list[int](), list[int]()
-        for table, stretch in zip(tables, plan, strict=True):
-            table[: len(stretch.sequence.blocks)] = stretch.sequence.blocks
-            token_ids += stretch.sequence.token_ids[stretch.start : stretch.end]
-            positions += range(stretch.start, stretch.end)
+        token_ids, positions, gaps, sources = (list[int]() for _ in range(4))
+        for table, (sequence, start, end) in zip(tables, plan, strict=True):
+            table[: len(sequence.blocks)] = sequence.blocks
+            token_ids += sequence.token_ids[start:end]
+            positions += range(start, end)
+            if sequence.pending is not None and len(token_ids) < len(positions):
+                gaps.append(len(token_ids))
+                sources.append(sequence.pending)
+                token_ids.append(0)
         indices, offsets = np.divmod(positions, BLOCK_TOKENS)
         slots = tables[np.arange(len(plan)).repeat(lengths), indices] * BLOCK_TOKENS + offsets
         starts, contexts = [0, *accumulate(lengths)], [stretch.end for stretch in plan]
@@ -43,11 +48,15 @@ class StepInputs:
             contexts,
             tables.ravel(),
             slots,
+            gaps,
+            sources,
         ]
         if groups:
             parts.append(group_rows(groups, len(plan)).ravel())
-        joined = torch.from_numpy(np.concatenate(parts, dtype=np.int32))
-        placed = joined.to(device, non_blocking=True).split([len(part) for part in parts])
+        joined = np.concatenate([np.asarray(part, np.int32) for part in parts])
+        placed = upload(joined, device).split([len(part) for part in parts])
+        if sampled is not None and gaps:
+            placed[0][placed[6]] = sampled.index_select(0, placed[7]).int()
         pages = Pages(
             query_starts=placed[2],
             context_lengths=placed[3],
@@ -55,7 +64,7 @@ class StepInputs:
             slots=placed[5],
             decodes=decodes,
             longest_query=max(lengths),
-            groups=placed[6].view(len(plan), -1) if groups else None,
+            groups=placed[8].view(len(plan), -1) if groups else None,
         )
         return cls(placed[0], placed[1].view(-1, 4), pages)
 
@@ -92,17 +101,14 @@ class StepInputs:
 
 def _places(plan: Plan, positions: list[int]) -> npt.NDArray[np.int32]:
     """An answer's tokens count on from the place of the prompt's last token, which is text."""
+    given = [stretch.sequence.request.prompt.places for stretch in plan]
+    shifts = [0 if own is None else own.item(-1, 0) + 1 - len(own) for own in given]
+    lengths = [stretch.length for stretch in plan]
     places = np.empty((len(positions), 4), np.int32)
-    places[:, :3] = np.array(positions)[:, None]
-    places[:, 3] = np.repeat([s.sequence.rope_table for s in plan], [s.length for s in plan])
-    offset = 0
-    for stretch in plan:
-        if (given := stretch.sequence.request.prompt.places) is not None:
-            own, known = (
-                places[offset : offset + stretch.length, :3],
-                given[stretch.start : stretch.end],
-            )
-            own += given[-1, 0] + 1 - len(given)
-            own[: len(known)] = known
-        offset += stretch.length
+    places[:, :3] = (positions + np.repeat(shifts, lengths))[:, None]
+    places[:, 3] = np.repeat([stretch.sequence.rope_table for stretch in plan], lengths)
+    for (_, start, end), own, offset in zip(plan, given, accumulate([0, *lengths]), strict=False):
+        if own is not None and start < len(own):
+            known = own[start:end]
+            places[offset : offset + len(known), :3] = known
     return places

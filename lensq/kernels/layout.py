@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lensq.kernels.blocks import BLOCK_TOKENS
+from lensq.kernels.transfers import upload
 
 NO_SLOT = -1
 
@@ -53,5 +54,4 @@ class Segments:
 
     @classmethod
     def of(cls, lengths: tuple[int, ...], device: torch.device) -> Self:
-        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(lengths, starts.to(device, non_blocking=True))
+        return cls(lengths, upload([0, *accumulate(lengths)], device, torch.int32))

@@ -13,7 +13,7 @@ class ScriptedDriver(Driver):
         answers = {(*encode(x, add_special_tokens=False).ids, end): p for x, p in odds.items()}
         self.rows = 0
 
-        def run(plan):
+        def run(plan, _):
             self.rows += len(plan)
             chances = torch.full((len(plan), vocabulary.size), 1e-20, dtype=torch.float64)
             for row, stretch in zip(chances, plan, strict=True):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lensq.engine import engine, memory, scheduler
-from lensq.engine.request import DEFAULT_MAX_TOKENS, Failure, Request, RequestError, Sampling
+from lensq.engine.request import Failure, Request, RequestError, Sampling
 from lensq.kernels.groups import SIZE
 from tests.engine.driver import GREEDY, Driver, seen
 from tests.samples import Picture, ask, assert_same, for_engine, reference
@@ -111,11 +111,11 @@ def test_a_request_that_breaks_the_encoder_fails_alone(tiny):
 
 @pytest.mark.parametrize("fits", [40, 0])
 def test_a_step_that_runs_out_of_memory_is_halved_and_later_grows_back(tiny, fits, monkeypatch):
-    def run(plan):
+    def run(plan, sampled):
         sizes.append(sum(stretch.length for stretch in plan))
         if sizes[-1] > fits:
             raise torch.OutOfMemoryError
-        return real(plan)
+        return real(plan, sampled)
 
     driver, sizes = Driver(tiny), []
     real, driver.engine.runner.run = driver.engine.runner.run, run
@@ -165,9 +165,10 @@ def test_what_cannot_finish_on_an_empty_engine_is_refused_at_once(tiny):
     assert len(answer.prompt_token_ids) + len(answer.token_ids) == 256
 
 
-def test_max_tokens_has_a_finite_default(tiny):
+def test_max_tokens_has_a_finite_default(tiny, monkeypatch):
+    monkeypatch.setattr(engine, "DEFAULT_MAX_TOKENS", 50)  # the tiny model's context is shorter
     answer = Driver(tiny).answer(ask("Hi"), Sampling(ignore_eos=True))
-    assert (len(answer.token_ids), answer.finish_reason) == (DEFAULT_MAX_TOKENS, "length")
+    assert (len(answer.token_ids), answer.length_reason) == (50, "max_tokens")
 
 
 def test_a_cancelled_request_gives_nothing_and_disturbs_nobody(tiny):

@@ -11,7 +11,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.reply import Reply, Room
 from lensq.engine.request import Prompt, Request, RequestError, Sampling
-from lensq.engine.sampler import Choice, choose
+from lensq.engine.sampler import Choice, Choices
 from lensq.engine.sequence import Sequence
 from lensq.engine.steering import Penalties, Steering
 from lensq.engine.vocabulary import Vocabulary
@@ -20,6 +20,10 @@ from tests.samples import Picture, ask
 
 CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.15, 0.3])
 DRAWS = 2000
+
+
+def choose(*arguments):
+    return Choices(*arguments).read()
 
 
 def shares(logits, **settings):

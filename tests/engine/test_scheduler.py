@@ -24,7 +24,7 @@ def sequence_of(parts, tenant="", bulk=False):
 
 def history(sequence):
     """For each position, a hash of everything that its keys and values may depend on."""
-    inputs = list(sequence.token_ids)
+    inputs = [*sequence.token_ids, 7][: sequence.length]
     for span in sequence.request.prompt.spans:
         inputs[span.start : span.end] = [(span.digest, row) for row in range(span.length)]
     hashes = [hash(sequence.request.tenant)]
@@ -34,8 +34,9 @@ def history(sequence):
 
 
 class Simulation:
-    def __init__(self, blocks, step_tokens, step_sequences):
-        self.scheduler = Scheduler(BlockPool(blocks), step_tokens, step_sequences)
+    def __init__(self, blocks, step_tokens, step_sequences, overlap):
+        self.scheduler = Scheduler(BlockPool(blocks), step_tokens, step_sequences, 0.4 * overlap)
+        self.overlap, self.unread = overlap, []
         self.limits = step_tokens, step_sequences
         self.slots = {}
         self.open = {}  # each sequence's final length
@@ -51,7 +52,7 @@ class Simulation:
 
     def step(self, fails=False):
         plan = self.scheduler.plan()
-        assert bool(plan) == bool(self.open), "a step with work pending makes progress"
+        assert plan or self.unread or not self.open, "a step with work pending makes progress"
         assert sum(stretch.length for stretch in plan) <= self.limits[0]
         assert len(plan) <= self.limits[1]
         assert len(plan) <= 1 or not any(stretch.sequence.alone for stretch in plan)
@@ -62,13 +63,25 @@ class Simulation:
             ]:
                 self.slots[self.slot(stretch.sequence, position)] = "garbage" if fails else value
         if fails:
+            self.collect()
             self.scheduler.undo(plan)
             return
         for stretch in plan:
             read = [self.slots[self.slot(stretch.sequence, n)] for n in range(stretch.end)]
             assert read == history(stretch.sequence)[: stretch.end]
-        for sequence in (stretch.sequence for stretch in plan):
-            if sequence.computed == len(sequence.token_ids):
+        self.collect()
+        self.unread = [x.sequence for x in plan if x.sequence in self.open and x.sequence.caught_up]
+        for row, sequence in enumerate(self.unread):
+            # Bulk rows stand for those that wait for each token, as labels do.
+            goes_on = sequence.length + 1 < self.open[sequence] and not sequence.request.bulk
+            sequence.pending = row if goes_on else None
+        if not self.overlap:
+            self.collect()
+
+    def collect(self):
+        while self.unread:
+            if (sequence := self.unread.pop()) in self.open:
+                sequence.pending = None
                 sequence.token_ids.append(7)
                 if len(sequence.token_ids) == self.open[sequence]:
                     self.remove(sequence)
@@ -99,12 +112,13 @@ events = st.one_of(
     st.integers(1, 12),
     st.integers(1, 70),
     st.integers(1, 6),
+    st.booleans(),
     st.lists(events, min_size=8, max_size=40),
 )
 def test_every_sequence_ends_reads_only_its_own_history_and_leaks_no_block(
-    blocks, step_tokens, step_sequences, script
+    blocks, step_tokens, step_sequences, overlap, script
 ):
-    simulation = Simulation(blocks, step_tokens, step_sequences)
+    simulation = Simulation(blocks, step_tokens, step_sequences, overlap)
     pool = simulation.scheduler.pool
     for kind, *details in script:
         if kind == "add":
@@ -115,8 +129,8 @@ def test_every_sequence_ends_reads_only_its_own_history_and_leaks_no_block(
         elif simulation.open:
             simulation.remove(list(simulation.open)[details[0] % len(simulation.open)])
         assert pool.free == blocks - len(simulation.held())
-    # The oldest sequence gains a token on every step, so this many are enough.
-    for _ in range(sum(simulation.open.values())):
+    # The oldest sequence gains a token on every second step, so this many are enough.
+    for _ in range(2 * sum(simulation.open.values())):
         if simulation.open:
             simulation.step()
     assert not simulation.open
@@ -142,6 +156,19 @@ def test_single_jobs_overtake_bulk_rows_three_at_a_time_but_not_one_that_was_pre
         order += plan[0].sequence.request.tenant
         scheduler.remove(plan[0].sequence)
     assert order == "PsssBsssBssB"
+
+
+def test_admission_waits_for_a_share_of_the_seats():
+    scheduler = Scheduler(BlockPool(20), step_tokens=500, step_sequences=4, admit_share=0.5)
+    for n in range(8):
+        scheduler.add(sequence_of([(n, 5)]))
+    sizes = []
+    for _ in range(4):
+        sizes.append(len(plan := scheduler.plan()))
+        for stretch in plan:
+            stretch.sequence.token_ids.append(7)
+        scheduler.remove(plan[0].sequence)
+    assert sizes == [4, 3, 4, 3]
 
 
 def test_tenants_share_no_block():

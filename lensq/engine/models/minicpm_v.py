@@ -18,6 +18,7 @@ from lensq.engine.models.tower_layer import TowerConfig
 from lensq.engine.models.towers import SiglipTower
 from lensq.engine.models.weights import Weights
 from lensq.engine.request import ImagePart, ModelError
+from lensq.kernels.transfers import upload
 
 MAX_RATIO = 1000  # a thinner view is still one patch high, so its patches grow without bound
 
@@ -72,7 +73,7 @@ class MiniCPMV(Family):
             patches = [grid.flatten(0, 1) for grid in grids]
             lengths = tuple(map(len, patches))
             positions = torch.cat([_strip_positions(n, self.tower.side) for n in lengths])
-            features = tower(torch.cat(patches), positions.to(weights.device), lengths)
+            features = tower(torch.cat(patches), upload(positions, weights.device), lengths)
             return resample(features, [(len(grid), grid.shape[1]) for grid in grids])
 
         return encode, Decoder(self.decoder, language.under("model"), language)

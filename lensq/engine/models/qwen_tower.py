@@ -11,6 +11,7 @@ from lensq.engine.models.rope import periods
 from lensq.engine.models.tower_layer import LayerNames, Norm, TowerConfig, TowerLayer
 from lensq.engine.models.weights import Weights
 from lensq.kernels.layout import Segments
+from lensq.kernels.transfers import upload
 
 MERGE = 2  # a token stands for this many patches each way
 FRAMES = 2  # the tower is made for video, and sees an image as this many frames
@@ -73,7 +74,7 @@ class QwenTower:
         grids = [group_cells(view, self._config.tower.patch) for view in views]
         order, window_lengths = self._windows(grids)
         device = grids[0].device
-        order = order.to(device, non_blocking=True)
+        order = upload(order, device)
 
         def arranged(per_patch: list[Tensor]) -> Tensor:
             """A token's patches side by side, and the tokens window by window."""

@@ -3,7 +3,12 @@
 import io
 from pathlib import Path
 
+import numpy as np
+import tifffile
+from PIL import Image, ImageDraw
 from PIL.TiffImagePlugin import AppendingTiffWriter
+
+from lensq.jobs.decoding.images import pictures_of
 
 # The picture in every made file: red and green above, blue and grey below.
 QUARTERS = [[(200, 40, 40), (40, 200, 40)], [(40, 40, 200), (128, 128, 128)]]
@@ -12,6 +17,24 @@ DRAW_QUARTERS = " ".join(
     for row, colours in enumerate(QUARTERS)
     for column, (r, g, b) in enumerate(colours)
 )
+
+
+def open_image(data):
+    [image] = pictures_of(data)
+    return image
+
+
+def distance(data, expected):
+    """The largest difference between a sample that lensq sees in a file and the expected one."""
+    return np.abs(np.asarray(open_image(data), int) - np.asarray(expected)).max()
+
+
+def typed_page():
+    page = Image.new("1", (864, 300), "white")
+    for top in range(20, 280, 26):
+        line = f"Item {top} of the invoice comes to {top * 7}.75, which is due in thirty days"
+        ImageDraw.Draw(page).text((30, top), line, font_size=24, fill=0)
+    return page
 
 
 def made(name):
@@ -51,4 +74,10 @@ def tiff_of(*pages, **options):
             image, tags = page if isinstance(page, tuple) else (page, {})
             image.save(writer, "TIFF", tiffinfo=tags, **options)
             writer.newFrame()
+    return buffer.getvalue()
+
+
+def tiff_from(samples, **options):
+    """For the layouts that Pillow cannot write."""
+    tifffile.imwrite(buffer := io.BytesIO(), samples, **options)
     return buffer.getvalue()

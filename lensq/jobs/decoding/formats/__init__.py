@@ -1,1 +1,1 @@
-"""The kinds of file that have pages, one module each. Each has a context manager `pages`."""
+"""The readers of each format. Those of PDF, TIFF and HEIF have a context manager `pages`."""

@@ -1,4 +1,4 @@
-"""What the readers of PDF, TIFF and HEIF share."""
+"""What the readers share."""
 
 import io
 from collections.abc import Callable

@@ -1,12 +1,13 @@
-"""From a picture as it is stored to what a person would see: upright, on white, 8-bit RGB."""
+"""From a picture as it is stored to what a person would see: upright, on white, 8-bit sRGB."""
 
-import io
 import struct
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
 
+from lensq.jobs.decoding.formats.colour import in_srgb
 from lensq.jobs.decoding.formats.common import check_size
 from lensq.jobs.errors import JobError
 
@@ -21,15 +22,41 @@ TURNS = {  # by EXIF orientation
 }
 
 
-def as_seen(image: Image.Image) -> Image.Image:
-    """Decodes fully, so that a damaged file fails here."""
+def as_seen(image: Image.Image, profile: bytes | None = None) -> Image.Image:
+    """Decodes fully, so that a damaged file fails here. `profile` replaces the image's own."""
     check_size(*image.size)
-    if image.mode in ("I", "F"):
-        message = "the image has signed or 32-bit samples, which fix no white; save it in 16 bits"
+    if image.mode == "F":
+        message = "the image has floating-point samples, which fix no white; save it in 16 bits"
         raise JobError("unsupported_image", message)
     image.load()
-    turn, flat = _turn(image), _on_white(_eight_bit(_printed(image)))
+    if image.mode == "La":  # Pillow converts premultiplied grey to nothing else
+        image = image.convert("LA")
+    profile = profile or image.info.get("icc_profile")
+    turn, flat = _turn(image), _on_white(in_srgb(_narrowed(image), profile))
     return flat if turn is None else flat.transpose(turn)
+
+
+def from_samples(
+    samples: NDArray[Any], bits: int, mode: str, alpha: NDArray[Any] | None, premultiplied: bool
+) -> Image.Image:
+    """`samples` is [height, width, channels]. Channels that `mode` does not have are left out."""
+    colours = eight_bit(samples[..., : Image.getmodebands(mode)], bits)
+    image = Image.frombytes(mode, (colours.shape[1], colours.shape[0]), colours.tobytes())
+    if alpha is None:
+        return image
+    opacity = Image.fromarray(eight_bit(alpha, bits))
+    if mode == "CMYK":  # no ink is white, and Pillow has no mode for inks with alpha
+        bare = Image.new(mode, image.size)
+        return image if premultiplied else Image.composite(image, bare, opacity)
+    bands = (*image.split(), opacity) if mode == "L" else (*image.convert("RGB").split(), opacity)
+    straight = "LA" if mode == "L" else "RGBA"
+    return Image.merge(straight[:-1] + "a" if premultiplied else straight, bands).convert(straight)
+
+
+def eight_bit(samples: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    if bits < 8:
+        return np.asarray(samples.astype(np.uint16) * 255 // (2**bits - 1), np.uint8)
+    return np.asarray(samples >> bits - 8, np.uint8)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -40,23 +67,13 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _printed(image: Image.Image) -> Image.Image:
-    """Inks mean little without their profile. Viewers pass over one that is damaged."""
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError, TypeError):
-            screen = ImageCms.createProfile("sRGB")
-            shown = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")
-            return shown or image
-    return image
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _narrowed(image: Image.Image) -> Image.Image:
     """Pillow would clip 16-bit greys, which turns a scan white."""
-    if not image.mode.startswith("I;16"):
+    if not image.mode.startswith("I"):
         return image
     samples, tags = np.asarray(image), getattr(image, "tag_v2", {})
     [bits] = tags.get(ExifTags.Base.BitsPerSample, [16])
-    grey = (samples >> bits - 8).astype(np.uint8)
+    grey = eight_bit(samples, bits)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # a TIFF in which zero is white
         grey = ~grey
     if "transparency" in image.info:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
 
 from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL.TiffImagePlugin import ImageFileDirectory_v2 as Tags
 
 from lensq.jobs.decoding.formats.common import (
     MAX_PAGES,
@@ -17,11 +17,12 @@ from lensq.jobs.decoding.formats.common import (
     opened,
     too_many_pages,
 )
-from lensq.jobs.decoding.formats.pixels import as_seen
+from lensq.jobs.decoding.formats.tiff_pixels import decode
 from lensq.jobs.errors import JobError
 
 Tag = ExifTags.Base
 REDUCED, MASK = 1, 4  # bits of NewSubfileType
+SENSOR_DATA = (32803, 34892)  # photometric interpretations: a colour filter array, linear raw
 SHORT = 3  # a type of tag
 
 
@@ -31,7 +32,7 @@ def pages(file: File) -> Iterator[Pages]:
         chain = _Chain(stream)
         found = chain.walk()
         starts = [start for start, is_page in found.items() if is_page] or list(found)
-        yield Pages(len(starts), lambda index: _read(chain.from_here(starts[index])))
+        yield Pages(len(starts), lambda index: _read(*chain.from_here(starts[index])))
 
 
 class _Chain:
@@ -58,8 +59,13 @@ class _Chain:
             [start] = self._next(self._pointer)
         return found
 
-    def from_here(self, start: int) -> BinaryIO:
-        return cast(BinaryIO, _WithHeader(self._stream, self._magic + self._pointer.pack(start)))
+    def from_here(self, start: int) -> tuple[BinaryIO, Tags]:
+        """The file as if this directory were its first, and the directory's tags."""
+        header = self._magic + self._pointer.pack(start)
+        tags = Tags(header)
+        self._stream.seek(start)
+        tags.load(self._stream)
+        return cast(BinaryIO, _WithHeader(self._stream, header)), tags
 
     def _is_page(self) -> bool:
         """Tags are sorted, and the two that tell have the lowest numbers."""
@@ -91,29 +97,40 @@ class _WithHeader:
         return getattr(self._stream, name)
 
 
-def _read(stream: BinaryIO) -> Image.Image:
-    image = TiffImageFile(stream)
-    tags = image.tag_v2
-    if Tag.SubIFDs in tags and tags.get(Tag.NewSubfileType, 0) & REDUCED:
-        message = "the file is a camera's raw image, with only a preview to read; export it as JPEG"
+def _read(stream: BinaryIO, tags: Tags) -> Image.Image:
+    if _is_raw(stream, tags):
+        message = "the file is a camera's raw image; export it as JPEG"
         raise JobError("unsupported_image", message)
-    size = _with_square_pixels(image)
+    size = _with_square_pixels(tags)
     check_size(*size)
-    seen = as_seen(image)
+    seen = decode(stream, tags)
     return seen if seen.size == size else seen.resize(size, Image.Resampling.BICUBIC)
 
 
-def _with_square_pixels(image: TiffImageFile) -> tuple[int, int]:
-    """A fax has about half as many lines to the inch as dots."""
-    across, down = (image.tag_v2.get(tag) for tag in (Tag.XResolution, Tag.YResolution))
-    if image.tag_v2.get(Tag.Orientation) in (5, 6, 7, 8):
-        across, down = down, across
+def _is_raw(stream: BinaryIO, tags: Tags) -> bool:
+    """Its first directory holds the sensor's data, or only a preview."""
+    return (
+        Tag.DNGVersion in tags
+        or tags.get(Tag.PhotometricInterpretation) in SENSOR_DATA
+        or (Tag.SubIFDs in tags and bool(tags.get(Tag.NewSubfileType, 0) & REDUCED))
+        or stream.read(12)[8:] == b"CR\2\0"  # Canon's
+    )
+
+
+def _with_square_pixels(tags: Tags) -> tuple[int, int]:
+    """The upright size. A fax has about half as many lines to the inch as dots."""
+    if Tag.ImageWidth not in tags or Tag.ImageLength not in tags:
+        raise ValueError("it does not state its size")
+    width, height = tags[Tag.ImageWidth], tags[Tag.ImageLength]
+    across, down = (tags.get(tag) for tag in (Tag.XResolution, Tag.YResolution))
+    if tags.get(Tag.Orientation) in (5, 6, 7, 8):
+        width, height, across, down = height, width, down, across
     try:
         ratio = float(across or 0) / float(down or 0)
     except (ZeroDivisionError, TypeError, ValueError):
-        return image.size
+        return width, height
     if 1.02 < ratio < 5:  # anything further apart is a mistake in the file
-        return image.width, round(image.height * ratio)
+        return width, round(height * ratio)
     if 1 / 5 < ratio < 1 / 1.02:
-        return round(image.width / ratio), image.height
-    return image.size
+        return round(width / ratio), height
+    return width, height

@@ -2,16 +2,20 @@ import io
 import itertools
 import random
 import struct
+import zlib
+from functools import partial
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
 
 from lensq.jobs.decoding.formats import common, pdf
-from lensq.jobs.decoding.images import PLAIN_FORMATS, pictures_of
+from lensq.jobs.decoding.formats.plain import PILLOW_FORMATS
+from lensq.jobs.decoding.images import pictures_of
 from lensq.jobs.errors import JobError
 from tests.samples import Picture, encoded
-from tests.workers.documents import made, pdf_of, tiff_of
+from tests.workers.documents import distance, made, open_image, pdf_of, tiff_from, tiff_of
 
 PICTURE = Picture(24, 16).image()
 PIXELS = np.asarray(PICTURE)
@@ -19,11 +23,6 @@ GREY = np.asarray(PICTURE.convert("L"))
 # How the stored pixels must be turned for each EXIF orientation.
 UPRIGHT = [PIXELS, PIXELS[:, ::-1], PIXELS[::-1, ::-1], PIXELS[::-1], PIXELS.swapaxes(0, 1)]
 UPRIGHT += [np.rot90(PIXELS, -1), np.rot90(PIXELS, -1)[::-1], np.rot90(PIXELS)]
-
-
-def open_image(data):
-    [image] = pictures_of(data)
-    return image
 
 
 def pixels(image, kind="PNG", **options):
@@ -140,7 +139,6 @@ def test_a_fax_is_stretched_to_the_shape_of_its_paper(across, down, orientation,
         (b"just text", "not an image"),
         (b"%PDF-1.7", "PDF is damaged"),
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIF is damaged"),
-        (b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom", "not an image.*HEIC and PDF"),
         (encoded(Picture(200, 200).image(), "JPEG")[:-75], "damaged.*truncated"),
         (tiff_of((PICTURE, {254: 1, 330: 8})), "camera's raw"),
         (encoded(PICTURE.convert("F"), "TIFF"), "32-bit"),
@@ -153,14 +151,139 @@ def test_what_cannot_be_read_is_refused_with_its_cause(data, cause):
         open_image(data)
 
 
-def test_too_many_pixels_are_refused_before_any_is_decoded(monkeypatch):
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        (b'<?xml version="1.0"?>\n<!-- drawn -->\n<svg xmlns="x"/>', "an SVG drawing"),
+        (b"\xef\xbb\xbf\r\n<!DOCTYPE HTML><title>404</title>", "an HTML page"),
+        (b"<html><body><svg/></body></html>", "an HTML page"),
+        (b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "an XML document"),
+        (b'{"error": "expired"}', "a JSON document"),
+        (b"8BPS\0\1" + bytes(20), r"a Photoshop document \(PSD\)"),
+        (b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom", "an MP4 video"),
+        (b"\0\0\0\x14ftypqt  \0\0\0\0qt  ", "a QuickTime video"),
+        (b"\x1aE\xdf\xa3\x9fB\x82\x84webm", "a WebM video"),
+        (b"RIFF\0\0\0\0AVI LIST", "an AVI video"),
+        (b"PK\3\4" + bytes(26) + b"[Content_Types].xml", "an Office document"),
+        (b"PK\3\4" + bytes(26) + b"a.jpg", "a ZIP archive"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_another_kind_of_file_is_refused_by_its_name(data, name):
+    with pytest.raises(JobError, match=f"^the file is {name}; lensq reads JPEG") as refusal:
+        open_image(data)
+    assert refusal.value.code == "unsupported_image"
+
+
+EXTREMES = PIXELS.copy()
+EXTREMES[0, :2] = [[0], [255]]
+
+
+def in_bits(samples, bits):
+    return (samples / 255 * (2**bits - 1)).round().astype(np.uint16 if bits > 8 else np.uint8)
+
+
+def jpeg_2000(samples, bits, **options):
+    return imagecodecs.jpeg2k_encode(samples, bitspersample=bits, reversible=True, **options)
+
+
+def jpeg_xl(samples, bits):
+    return imagecodecs.jpegxl_encode(samples, bitspersample=bits, lossless=True)
+
+
+def pnm(samples, bits):
+    header = f"P{samples.ndim + 3}\n# a scan\n24 16\n{2**bits - 1}\n"
+    return header.encode() + samples.astype(samples.dtype.newbyteorder(">")).tobytes()
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("write", [jpeg_2000, partial(jpeg_2000, codecformat="j2k"), pnm])
+def test_jpeg_2000_and_pnm_are_read_at_any_depth(write, bits):
+    assert distance(write(in_bits(EXTREMES, bits), bits), EXTREMES) <= 1
+    assert distance(write(in_bits(EXTREMES[..., 0], bits), bits), EXTREMES[..., [0, 0, 0]]) <= 1
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("channels", [[0, 1, 2], [0]])
+def test_jpeg_xl_is_read_at_any_depth(bits, channels):
+    expected = np.maximum(EXTREMES[..., channels], 64)
+    light = 255 * ((expected / 255 + 0.055) / 1.055) ** 2.4  # the writer marks deep files linear
+    assert distance(jpeg_xl(in_bits(light if bits > 8 else expected, bits), bits), expected) <= 3
+
+
+@pytest.mark.parametrize(("write", "bits"), [(jpeg_2000, 8), (jpeg_2000, 16), (jpeg_xl, 8)])
+@pytest.mark.parametrize("channels", [[0, 1, 2], [0]])
+def test_jpeg_2000_and_jpeg_xl_are_white_where_transparent(write, bits, channels):
+    opaque = GREY > 110
+    samples = in_bits(np.dstack([PIXELS[..., channels], opaque * 255]), bits)
+    assert (
+        distance(
+            write(samples, bits), np.where(opaque[..., None], samples[..., :-1] >> bits - 8, 255)
+        )
+        <= 1
+    )
+
+
+@pytest.mark.parametrize(
+    "data", [b"P1\n2 1\n1 0\n", b"P4 2 1\n\x80", b"P2 2 1 9 0 9\n", b"P5 2 1 15\n\0\x0f"]
+)
+def test_a_pnm_may_be_text_or_have_few_levels(data):
+    assert distance(data, [[[0], [255]]]) == 0
+
+
+def test_a_jpeg_xl_is_turned_upright_and_an_animation_means_its_first_frame():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = encoded(PICTURE, "JPEG", exif=exif, quality=100, subsampling=0)
+    assert distance(imagecodecs.jpegxl_encode_jpeg(photo), UPRIGHT[5]) <= 5
+    assert distance(jpeg_xl(np.stack([PIXELS, ~PIXELS]), 8), PIXELS) == 0
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("write", [jpeg_2000, jpeg_xl, pnm])
+def test_jpeg_2000_jpeg_xl_and_pnm_are_refused_when_cut_short(write, bits):
+    with pytest.raises(JobError, match="damaged"):
+        open_image(write(in_bits(PIXELS, bits), bits)[:-100])
+
+
+def png_with(kind, start, size):
+    """`size` bytes in a compressed chunk."""
+    body, png = kind + start + zlib.compress(b" " * size, 1), encoded(PICTURE, "PNG")
+    chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+    return png[:33] + chunk + png[33:]
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0"), (b"zTXt", b"Comment\0\0"), (b"iCCP", b"press\0\0")],
+    ids=lambda chunk: chunk[0],
+)
+def test_a_png_may_have_64_mib_of_metadata(chunk):
+    assert distance(png_with(*chunk, 5 * 2**20), PIXELS) == 0
+    with pytest.raises(JobError, match="more than 64 MiB of metadata"):
+        open_image(png_with(*chunk, 65 * 2**20))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        encoded(PICTURE, "PNG"),
+        *(write(in_bits(PIXELS, 16), 16) for write in (jpeg_2000, jpeg_xl, pnm)),
+    ],
+    ids=["PNG", "JPEG 2000", "JPEG XL", "PNM"],
+)
+def test_too_many_pixels_are_refused_before_any_is_decoded(monkeypatch, data):
     monkeypatch.setattr(common, "MAX_PIXELS", 24 * 16 - 1)
     with pytest.raises(JobError, match="24x16"):
-        open_image(encoded(PICTURE, "PNG")[:60])
+        open_image(data[:200])
 
 
-CLEAN = {kind: encoded(PICTURE, kind) for kind in (*PLAIN_FORMATS, "TIFF")} | {
+CLEAN = {kind: encoded(PICTURE, kind) for kind in (*PILLOW_FORMATS, "TIFF")} | {
     "TIFF pages": encoded(PICTURE, "TIFF", append_images=[PICTURE], compression="tiff_lzw"),
+    "JPEG XL": imagecodecs.jpegxl_encode(PIXELS),
+    "deep JPEG 2000": imagecodecs.jpeg2k_encode(PIXELS * np.uint16(257)),
+    "planar TIFF": tiff_from(np.moveaxis(PIXELS, 2, 0), planarconfig="separate", photometric="rgb"),
+    "fax": encoded(PICTURE.convert("1"), "TIFF", compression="group3"),
     "HEIC": made("two.heic"),
     "PDF": pdf_of("", ""),
 }

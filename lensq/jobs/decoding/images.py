@@ -1,20 +1,16 @@
 """The one way from a file to what a person would see: a picture, or one for each page."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
+from lensq.jobs.decoding.formats import plain
 from lensq.jobs.decoding.formats.common import MAX_PAGES, File, Pages, too_many_pages
-from lensq.jobs.decoding.formats.pixels import as_seen
 from lensq.jobs.decoding.sniff import HEAD_BYTES, container_of
 from lensq.jobs.decoding.source import Page, Source
 from lensq.jobs.errors import JobError
-
-PLAIN_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
-READABLE = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC and PDF"
 
 
 def pictures_of(source: Source, side: int | None = None) -> Iterator[Image.Image]:
@@ -49,15 +45,7 @@ def _container(file: File) -> str | None:
 
 def _plain(data: bytes, side: int | None) -> Image.Image:
     with _blaming("image"):
-        try:
-            image = Image.open(io.BytesIO(data), formats=PLAIN_FORMATS)
-            if side:
-                image.draft(None, (side, side))
-            return as_seen(image)
-        except UnidentifiedImageError as error:
-            cause = "is not an image, or its header is damaged" if data else "is empty"
-            message = f"the file {cause}; lensq reads {READABLE}"
-            raise JobError("unsupported_image", message) from error
+        return plain.read(data, side)
 
 
 @contextmanager

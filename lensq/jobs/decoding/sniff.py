@@ -3,7 +3,10 @@
 from typing import Literal
 
 HEAD_BYTES = 1024 + len("%PDF-")  # PDF readers allow this much junk in front
-_PICTURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM")
+JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+JPEG_2000_CODESTREAM = b"\xff\x4f\xff\x51"
+_JPEG_2000 = (JPEG_2000_CODESTREAM, b"\0\0\0\x0cjP  ")
+_PICTURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", *JPEG_XL, *_JPEG_2000)
 _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"hei", b"hev", b"mif", b"msf")
 

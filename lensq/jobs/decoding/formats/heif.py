@@ -9,6 +9,7 @@ from PIL import Image
 
 from lensq.jobs.decoding.formats.common import File, Pages, check_size, opened
 from lensq.jobs.decoding.formats.pixels import as_seen
+from lensq.jobs.decoding.formats.profiles import from_cicp
 
 
 @contextmanager
@@ -23,6 +24,12 @@ def _read(picture: Any) -> Image.Image:
     """The decoder applies the file's own rotation. Its EXIF only repeats that, and is left out."""
     check_size(*picture.size)
     data = picture.data  # decodes, which may change the size
-    return as_seen(
-        Image.frombytes(picture.mode, picture.size, data, "raw", picture.mode, picture.stride)
-    )
+    image = Image.frombytes(picture.mode, picture.size, data, "raw", picture.mode, picture.stride)
+    return as_seen(image, _profile(picture.info))
+
+
+def _profile(info: dict[str, Any]) -> bytes | None:
+    profile: bytes | None = info.get("icc_profile")
+    if not profile and (codes := info.get("nclx_profile")):
+        return from_cicp(codes["color_primaries"], codes["transfer_characteristics"])
+    return profile

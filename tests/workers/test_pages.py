@@ -101,7 +101,7 @@ def test_the_sniff_loads_no_decoder_and_a_png_loads_no_slow_one():
         assert "PIL" not in sys.modules
         from lensq.jobs.decoding.images import pictures_of
         next(pictures_of(sys.stdin.buffer.read()))
-        assert not {"pypdfium2", "pi_heif"} & set(sys.modules)"""
+        assert not {"pypdfium2", "pi_heif", "imagecodecs", "tifffile"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script], input=Picture(2, 2).png(), check=True)
 
 
@@ -209,16 +209,32 @@ def test_filled_fields_and_annotations_are_drawn_with_no_highlight():
     [
         b"junk\r\n" * 170 + pdf_of(""),
         pdf_of("") + bytes(5000),
+        pdf_of("") + bytes(200_000),
+        pdf_of("") + b"<html>A page that the server added</html>\n" * 5000,
         pdf_of("").replace(b"\n1 0 obj", b"\n% moves every object\n1 0 obj"),
         made("no-copying.pdf"),
     ],
-    ids=["junk before", "padding after", "wrong offsets", "empty password"],
+    ids=[
+        "junk before",
+        "padding after",
+        "much padding",
+        "junk after",
+        "wrong offsets",
+        "empty password",
+    ],
 )
 def test_a_pdf_that_viewers_open_is_opened(data):
     assert_shows(data, UPRIGHT)
 
 
 XFA = "/AcroForm << /Fields [] /XFA 3 0 R >> /NeedsRendering true"
+ATTACHED = "/Names << /EmbeddedFiles << /Names [(a.pdf) << /F (a.pdf) /EF << /F 3 0 R >> >>] >> >>"
+
+
+def test_a_pdf_that_only_has_attachments_is_not_a_portfolio():
+    with pytest.raises(JobError, match="portfolio"):
+        count_pages(pdf_of("", catalog=f"/Collection << >> {ATTACHED}"))
+    assert_shows(pdf_of("", catalog=ATTACHED), UPRIGHT)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +244,9 @@ XFA = "/AcroForm << /Fields [] /XFA 3 0 R >> /NeedsRendering true"
         (pdf_of(), "has no pages"),
         (pdf_of("", "")[:400], "cut short"),
         (pdf_of("") + b"9 0 obj\n<< >>\nendobj\n3 0 obj\n<<" + b" " * 5000, "cut short"),
+        (pdf_of("", "")[:400] + bytes(200_000), "cut short"),
         (pdf_of("", catalog=XFA), "XFA form"),
+        (pdf_of("", catalog=f"/Collection << >> {ATTACHED}"), "is a portfolio"),
         (pdf_of(*[""] * 10_001), "more than 10,000 pages"),
         (tiff_of(*SCANS)[:1400], "cut short"),
     ],

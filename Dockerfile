@@ -3,6 +3,10 @@
 
 FROM python:3.11-slim-bookworm AS libraries
 RUN useradd --uid 10001 --no-create-home --home-dir /opt/lensq/home lensq
+# For PDFs that do not embed their fonts. Workers draw pages, and the API draws their thumbnails.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends fonts-noto-core fonts-noto-cjk \
+ && apt-get clean
 ENV PATH=/opt/lensq/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 WORKDIR /opt/lensq/source
 COPY pyproject.toml constraints.txt ./
@@ -16,9 +20,8 @@ ENTRYPOINT ["lensq"]
 
 FROM libraries AS gpu
 # Triton compiles a small C launcher when it first runs. CUDA's libraries come with torch.
-# The fonts are for PDFs that embed none.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends gcc libc6-dev fonts-noto-core fonts-noto-cjk \
+ && apt-get install --yes --no-install-recommends gcc libc6-dev \
  && apt-get clean
 RUN pip install --constraint constraints.txt --requirement all.txt triton
 COPY README.md LICENSE ./

@@ -62,6 +62,13 @@ def test_a_bad_line_is_refused_alone_with_its_number(line, name, code, said, mon
     assert said in bad.problem.message
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("start", ["", "\ufeff", "\ufeff\r\n"])
+def test_a_file_in_a_wide_encoding_is_refused_as_a_whole(encoding, start):
+    with pytest.raises(JobError, match="the file is not UTF-8 text; save it as UTF-8"):
+        read((start + jsonl([row("a"), row("b")]).decode()).encode(encoding))
+
+
 def planned(given):
     with ordering.Ordering() as order:
         for found in read(jsonl(given)):

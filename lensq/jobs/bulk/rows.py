@@ -14,6 +14,7 @@ from lensq.jobs.request import ChatRequest
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_ROWS = 50_000_000
+_NOT_UTF8 = "the line is not UTF-8 text; save the file as UTF-8"
 
 
 class BatchRow(BaseModel):
@@ -61,7 +62,10 @@ class _Line(_Named):
 
 
 def read_rows(file: IO[bytes], has_recipe: bool) -> Iterator[BatchRow]:
-    """One for each line that is not blank. Only CR and LF end a line."""
+    """One for each line that is not blank. Only CR and LF end a line.
+
+    Raises `JobError` if the first line is not UTF-8, since then the line ends are in doubt too.
+    """
     text, number = io.TextIOWrapper(file, "utf-8", errors="surrogateescape"), 0
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
@@ -71,7 +75,10 @@ def read_rows(file: IO[bytes], has_recipe: bool) -> Iterator[BatchRow]:
             message = f"a row may have {MAX_ROW_CHARACTERS // 2**20} MiB at most"
             yield BatchRow(line=number).refused("request_too_large", message)
         elif line := line.strip("\ufeff \t\n"):  # files that were joined have a mark at each start
-            yield _row(number, line, has_recipe)
+            row = _row(number, line, has_recipe)
+            if number == 1 and row.problem and row.problem.message == _NOT_UTF8:
+                raise JobError("invalid_encoding", "the file is not UTF-8 text; save it as UTF-8")
+            yield row
 
 
 def _row(number: int, line: str, has_recipe: bool) -> BatchRow:
@@ -95,7 +102,7 @@ def _row(number: int, line: str, has_recipe: bool) -> BatchRow:
 
 def _explain(line: str, found: Any) -> JobError:
     if found["type"] == "string_unicode" or "\0" in line:
-        return JobError("invalid_json_line", "the line is not UTF-8 text; save the file as UTF-8")
+        return JobError("invalid_json_line", _NOT_UTF8)
     if not found["loc"] and found["type"] != "value_error":
         cause = found["msg"].replace(" at line 1 column", " at column")
         return JobError("invalid_json_line", f"each line must be one whole JSON object: {cause}")

@@ -17,6 +17,7 @@ from lensq.jobs.life import Jobs, skipping_unreadable
 from lensq.jobs.records import JOB_ID, OPEN, RESULTS, ticket_of, tickets_in
 
 UPLOAD_SECONDS = 6 * HOUR  # parts that have no file yet may be on their way to one
+DRAFT_SECONDS = HOUR  # an older draft is a write that a kill cut off, and may hold a user's data
 
 
 def sweep(jobs: Jobs) -> None:
@@ -30,8 +31,9 @@ def sweep(jobs: Jobs) -> None:
         for ticket, modified in tickets_in(store, folder, KEY_NAME):
             if modified < cutoff:
                 store.delete(f"{folder}/{ticket}")
+    draft_cutoff = max(cutoff, time.time() - DRAFT_SECONDS)
     for entry in store.list(DRAFTS):
-        if entry.modified < cutoff and DRAFT_KEY.fullmatch(entry.key):
+        if entry.modified < draft_cutoff and DRAFT_KEY.fullmatch(entry.key):
             store.delete(entry.key)
     _sweep_batches(jobs)
     _sweep_files(jobs)
@@ -56,8 +58,8 @@ def _sweep_batches(jobs: Jobs) -> None:
                 store.clear(records.folder)
             elif isinstance(found, Ending) and found.status == "deleted":
                 Batches(jobs).erase(found.header)
-            elif isinstance(found, Ending) and found.entry:  # a late worker may have added some
-                store.clear(f"{records.folder}/{found.entry.plan.name}/pieces")
+            elif isinstance(found, Ending):  # a late worker or planner may have written since
+                Batches(jobs).tidy(found)
 
 
 def _sweep_files(jobs: Jobs) -> None:

@@ -7,11 +7,12 @@ from itertools import count
 import pytest
 import redis
 
+from lensq.infra.folder_store import DRAFTS
 from lensq.infra.settings import LOCAL_TENANT
 from lensq.jobs.backlog import backlog
 from lensq.jobs.bulk import advancing
 from lensq.jobs.bulk.advancing import advance
-from lensq.jobs.bulk.chunks import Chunk, Result
+from lensq.jobs.bulk.chunks import Chunk, ChunkKey, Result, write_chunk
 from lensq.jobs.bulk.life import Batches
 from lensq.jobs.bulk.order import Order
 from lensq.jobs.bulk.planning import plan
@@ -253,6 +254,57 @@ def test_deleting_a_batchs_files_removes_its_copies_of_them(jobs, tmp_path, earl
     assert [word in stored_text(tmp_path) for word in ("secret", "choices")] == [False, False]
     with pytest.raises(JobError, match="a retry needs"):
         Batches(jobs).retry(LOCAL_TENANT, batch.id, Call())
+
+
+@pytest.mark.parametrize("how", ["killed", "unanswered"])
+@pytest.mark.parametrize("removal", ["file", "file first", "cancelled", "batch", "retention"])
+def test_the_rows_of_an_attempt_at_planning_that_was_cut_off_go_with_the_rest(
+    tmp_path, redis_url, monkeypatch, how, removal
+):
+    for last in count():
+        redis.Redis.from_url(redis_url).flushall()
+        jobs, calls = connect(folder := tmp_path / str(last), redis_url), count()
+        batch, batches = submit(jobs, jsonl(row(n, "secret") for n in range(9))), Batches(jobs)
+        with suppress(*FAILURES):
+            plan(mortal(jobs, calls, last, how), ticket(batch))
+        if next(calls) <= last:
+            break
+        if removal == "file first":
+            batches.delete_file(LOCAL_TENANT, batch.input_file_id)
+        elif removal == "cancelled":
+            batches.cancel(LOCAL_TENANT, batch.id)
+        settle(jobs)
+        if removal in ("file", "cancelled"):
+            batches.delete_file(LOCAL_TENANT, batch.input_file_id)
+        elif removal == "batch":
+            batches.delete(LOCAL_TENANT, batch.id)
+            jobs.files.delete(LOCAL_TENANT, batch.input_file_id)
+        elif removal == "retention":
+            with monkeypatch.context() as patch:
+                patch.setattr(time, "time", lambda now=time.time: now() + 7200)
+                sweep(jobs)
+        assert "secret" not in stored_text(folder), last
+    assert last > 8
+
+
+def test_the_sweep_removes_what_a_late_or_killed_planner_left_and_keeps_the_real_plan(
+    jobs, tmp_path
+):
+    batch = submit(jobs, jsonl([row("a", "real")]))
+    settle(jobs)
+    write_chunk(jobs.store, ChunkKey(ticket(batch), "0123abcd", 0), None, [b"stray"])
+    (draft := tmp_path / DRAFTS / f"lensq-{'0' * 32}").write_text("stray")
+    os.utime(draft, (time.time() - 7200,) * 2)
+    sweep(jobs)
+    assert "stray" not in stored_text(tmp_path)
+    assert Batches(jobs).row(LOCAL_TENANT, batch.id, 0, 1)[0].custom_id == "a"
+
+
+def test_a_file_in_utf16_fails_its_batch_once(jobs):
+    batch = submit(jobs, rows(3).decode().encode("utf-16"))
+    settle(jobs)
+    assert view(jobs, batch).status == "failed"
+    assert [x.code for x in view(jobs, batch).errors.data] == ["invalid_encoding"]
 
 
 def test_a_call_that_is_sent_again_gives_the_same_batch_and_a_new_call_a_new_one(jobs):

@@ -9,7 +9,6 @@ from lensq.jobs.bulk.records import Ending, Entry, Header, Records, Stop
 from lensq.jobs.bulk.view import HALVES
 from lensq.jobs.files import File
 from lensq.jobs.life import Jobs
-from lensq.jobs.records import ticket_of
 
 log = logging.getLogger(__name__)
 
@@ -43,17 +42,12 @@ def finish(jobs: Jobs, header: Header, entry: Entry | None, stop: Stop | None) -
 
 
 def close(jobs: Jobs, ending: Ending) -> None:
-    """The ledger stays, so that a slow task cannot write it anew. Rows go with their file."""
-    header, entry, records = ending.header, ending.entry, Records(jobs.store, ending.header.ticket)
+    header, records = ending.header, Records(jobs.store, ending.header.ticket)
     if ending.status == "deleted":
         return Batches(jobs).erase(header)
     if header.webhook_url:
         jobs.webhooks.start(header.ticket, header.webhook_url, f"batch.{ending.status}")
-    if entry:
-        plan, file_id = f"{records.folder}/{entry.plan.name}", header.input_file_id
-        stored = file_id and jobs.files.stored(ticket_of(header.tenant, file_id))
-        is_gone = file_id and not (stored and stored.file)
-        jobs.store.clear(plan if is_gone else f"{plan}/pieces")
+    Batches(jobs).tidy(ending)
     jobs.fleet.forget_batch(header.ticket)
     log.info("%s %s", header.ticket, ending.status)
     return jobs.store.delete(records.open_key)

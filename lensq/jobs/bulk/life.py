@@ -176,13 +176,27 @@ class Batches:
         def drop_copies() -> None:
             for entry in self._store.list(uses):
                 records = Records(self._store, ticket_of(tenant, entry.key.rpartition("/")[2]))
-                if (ending := records.ending()) and ending.entry:
-                    self._store.clear(f"{records.folder}/{ending.entry.plan.name}")
+                if records.ending():
+                    records.clear_plans()
 
         drop_copies()  # first, so that a delete which is cut off can be sent again
         self._jobs.files.delete(tenant, file_id)
         drop_copies()  # of a batch that ended meanwhile
         self._store.clear(uses)
+
+    def tidy(self, ending: Ending) -> None:
+        """Of an ended batch's work, keep the ledger, and its rows while their input file exists.
+
+        The ledger stays so that a slow task cannot write it anew.
+        """
+        header, records = ending.header, Records(self._store, ending.header.ticket)
+        file_id = header.input_file_id
+        stored = file_id and self._jobs.files.stored(ticket_of(header.tenant, file_id))
+        is_gone = file_id and not (stored and stored.file)
+        plan = ending.entry.plan.name if ending.entry and not is_gone else None
+        if plan:
+            self._store.clear(f"{records.folder}/{plan}/pieces")
+        records.clear_plans(but=plan)
 
     def erase(self, header: Header) -> None:
         """All but the ending."""

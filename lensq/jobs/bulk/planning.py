@@ -3,8 +3,10 @@
 import secrets
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
+from lensq.infra.store import StoreError
 from lensq.infra.threads import map_ahead
 from lensq.jobs.bulk.chunks import ChunkKey, write_chunk
 from lensq.jobs.bulk.ordering import Ordering
@@ -32,6 +34,10 @@ def plan(jobs: Jobs, ticket: str) -> None:
             raise JobError("empty_file", f"{header.input_url or 'the file'} has no rows or files")
     except JobError as error:
         made = Plan(name=planner.name, model="", at=time.time(), error=error.problem)
+    except StoreError:  # so that failed attempts do not pile up until the batch ends
+        with suppress(StoreError):
+            jobs.store.clear(f"{records.folder}/{planner.name}")
+        raise
     records.add_entry(Entry(plan=made, marks=[(made.at, 0)]))
     if made.error or not ((first := records.entry(0)) and first.plan.name == made.name):
         jobs.store.clear(f"{records.folder}/{planner.name}")

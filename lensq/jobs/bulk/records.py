@@ -20,6 +20,7 @@ from lensq.jobs.request import Metadata
 
 OPEN, ENDED, WORK = "batches/open", "batches/ended", "batches/work"
 BATCH_ID = re.compile(r"batch_[0-9a-f]{32}")
+PLAN_NAME = re.compile(r"[0-9a-f]{8}")
 
 R = TypeVar("R", bound=BaseModel)
 
@@ -207,6 +208,13 @@ class Records:
 
     def show_progress(self, entry: Entry) -> None:
         self.store.put(f"{self.folder}/progress", entry.model_dump_json().encode())
+
+    def clear_plans(self, but: str | None = None) -> None:
+        """Delete the chunks of every attempt at planning, finished or not, except the one named."""
+        keys = (x.key.removeprefix(f"{self.folder}/") for x in self.store.list(self.folder))
+        for name in {key.partition("/")[0] for key in keys} - {but}:
+            if name and PLAN_NAME.fullmatch(name):
+                self.store.clear(f"{self.folder}/{name}")
 
     def _read(self, key: str, kind: type[R]) -> R | None:
         record = self.store.get(key)

@@ -1,6 +1,7 @@
 """The files that names on a command line stand for."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +18,16 @@ CLUTTER = {
     "__macosx",
     "@eadir",
     "icon\r",
+    "system volume information",
+    "lost+found",
     RECIPE_NAME,
     RECIPE_ERROR_NAME,
 }
+# Folders of deleted files and old copies. Plain words, such as "trash", may be a user's own.
+RECYCLE_BIN = re.compile(
+    r"(?i:\$recycle\.bin|[#@.]recycle|@sharebin|network trash folder|\.trash(es|-\d+)?"
+    r"|[#~.]snapshots?|@recently-snapshot|@GMT-[\d.-]+|\.zfs)|RECYCLER"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +51,7 @@ class Finder:
     def __init__(self, own_paths: list[Path]) -> None:
         """`own_paths` are written by the run itself, and so are never inputs."""
         self.skipped: list[str] = []
-        self._own = {path.resolve() for path in own_paths}
+        self._own = {real_path(path) for path in own_paths}
         self._own_names = {path.name for path in self._own}
         self._entered: set[Path] = set()
 
@@ -58,19 +66,21 @@ class Finder:
         except OSError:  # a file; or else reading it will say what is wrong
             yield str(path)
             return
-        if path.resolve() in self._entered:  # links can lead in a circle
+        if real_path(path) in self._entered:  # links can lead in a circle
             return
-        self._entered.add(path.resolve())
+        self._entered.add(real_path(path))
         for entry in entries:
             child = path / entry.name
-            if entry.name in self._own_names and child.resolve() in self._own:
+            if entry.name in self._own_names and real_path(child) in self._own:
                 continue
-            special = (
-                not (entry.is_file() or entry.is_dir()) and child.exists()
-            )  # a pipe would hang
-            if special or is_clutter(entry.name):
+            try:
+                is_folder = entry.is_dir()
+                is_special = not (is_folder or entry.is_file()) and child.exists()
+            except OSError:  # such as a link to itself; reading it will say what is wrong
+                is_folder = is_special = False
+            if is_special or is_clutter(entry.name):  # a pipe would hang
                 self.skipped.append(str(child))
-            elif entry.is_dir():
+            elif is_folder:
                 yield from self._on_disk(child)
             else:
                 yield str(child)
@@ -81,7 +91,7 @@ class Finder:
         for entry in folder.list():
             empty = False
             name = str(entry.path)
-            if any(map(is_clutter, entry.path.key.removeprefix(folder.key).split("/"))):
+            if is_clutter(entry.path.key.removeprefix(folder.key)):
                 self.skipped.append(name)
             elif not name.endswith("/"):
                 yield name
@@ -89,5 +99,16 @@ class Finder:
             yield url
 
 
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in CLUTTER
+def real_path(path: Path) -> Path:
+    """As `Path.resolve`, which raises for a link to itself."""
+    return Path(os.path.realpath(path))
+
+
+def is_clutter(path: str) -> bool:
+    """Whether a path, relative to the folder being read, leads to nothing that a user put there."""
+    names = path.split("/")
+    return in_recycle_bin(path) or any(x.startswith(".") or x.lower() in CLUTTER for x in names)
+
+
+def in_recycle_bin(path: str) -> bool:
+    return any(map(RECYCLE_BIN.fullmatch, path.split("/")))

@@ -345,3 +345,27 @@ def test_rows_whose_model_is_withdrawn_before_planning_get_that_as_their_answer(
     settle(jobs)
     assert view(jobs, batch).status == "completed"
     assert box.answers()["a"]["error"]["code"] == "model_not_found"
+
+
+def test_a_prefix_skips_and_counts_recycle_bins(jobs, box):
+    for key in ("in/a", "in/#recycle/b", "in/deep/$RECYCLE.BIN/S-1/c", "in/#snapshot/1/a"):
+        box.put(key, key)
+    batch = start(jobs, f"{box.url}/in", recipe(box))
+    settle(jobs)
+    assert texts(box) == {"a": "in/a P"}
+    assert view(jobs, batch).skipped.count == 3
+
+
+def test_a_watched_folder_takes_no_image_rows_or_recipe_from_a_recycle_bin(jobs, box, events):
+    box.put("in/lensq.json", recipe(box))
+    events.take(jobs)
+    settle(jobs)
+    box.put("in/a", "a")
+    box.put("in/#recycle/b", "b")
+    box.put("in/#recycle/rows.jsonl", jsonl([row("c")]))
+    box.put("in/@Recycle/old/lensq.json", recipe(box, "Old"))
+    box.put("in/@Recycle/old/d", "d")
+    while events.left():
+        events.take(jobs)
+    settle(jobs)
+    assert box.keys("out/") == ["a.json"]

@@ -60,7 +60,7 @@ class BatchInput:
                 filter(None, map_ahead(S3Path.look, burst)) if self._keys else folder.list()
             ):
                 empty, name = False, found.path.key.removeprefix(folder.key)
-                if any(map(is_clutter, name.split("/"))):
+                if is_clutter(name):
                     self.skipped += 1
                     self.skipped_example = self.skipped_example or str(found.path)
                 elif found.path.name and not self._grants.in_store(found.path):

@@ -20,7 +20,7 @@ from lensq.jobs.bulk.outputs import has_answer, stamp_of
 from lensq.jobs.bulk.records import Header
 from lensq.jobs.bulk.watched_folder import WatchedFolder
 from lensq.jobs.grants import tenants_granted
-from lensq.jobs.inputs import is_clutter
+from lensq.jobs.inputs import in_recycle_bin, is_clutter
 from lensq.jobs.life import Jobs
 from lensq.jobs.recipe import RECIPE_NAME, Recipe
 
@@ -41,6 +41,8 @@ class _Recipes:
         return next(filter(None, map(self._in, path.folders())), None)
 
     def _look_in(self, folder: S3Path) -> S3Object | None:
+        if in_recycle_bin(folder.key):  # a deleted recipe, or a snapshot's copy, watches nothing
+            return None
         path = S3Path(folder.bucket, folder.key + RECIPE_NAME)
         return path.head() if tenants_granted(self._settings, path) else None
 
@@ -70,8 +72,10 @@ def take_burst(jobs: Jobs, events: S3Events) -> None:
 def _start_work(folder: WatchedFolder, recipe: S3Object, paths: list[S3Path]) -> None:
     if recipe.path in paths:
         folder.answer_all(recipe.version)
-    for found in filter(None, (path.look() for path in paths if is_jsonl(path.key))):
-        folder.run_file(found)
+    for path in paths:
+        name = str(path).removeprefix(folder.output.inputs)
+        if is_jsonl(name) and not is_clutter(name) and (found := path.look()):
+            folder.run_file(found)
     if keys := [x.key for x in paths if _may_be_input(x) and not is_jsonl(x.key)]:
         folder.answer(keys)
 

@@ -20,7 +20,8 @@ from lensq.infra.processes import python_module
 from lensq.workers import child
 from lensq.workers.child import Parent
 from lensq.workers.errands import serve
-from lensq.workers.model_choice import Loaded
+from lensq.workers.fingerprint import system_fingerprint
+from lensq.workers.model_choice import Loaded, ModelChoice
 
 STEP_SEQUENCES = 64
 
@@ -35,13 +36,15 @@ def _build(messages: Iterable[Message]) -> Prompt:
     return Prompt([0] * 80, tuple(spans))
 
 
-def run_engine(parent: Parent, model: str) -> None:
+def run_engine(parent: Parent, choice: ModelChoice) -> None:
     def receive() -> None:
         while True:
             inbox.put(parent.receive())
 
-    pause, inbox = float(model.partition("-")[2] or 0), queue.SimpleQueue[Request | str]()
-    parent.send(Loaded("cpu", "none", model, STEP_SEQUENCES))
+    pause, inbox = float(choice.model.partition("-")[2] or 0), queue.SimpleQueue[Request | str]()
+    precision = f"{choice.dtype}+{choice.quantize}"
+    fingerprint = system_fingerprint(choice.model, precision, choice.max_pixels)
+    parent.send(Loaded("cpu", "none", fingerprint, STEP_SEQUENCES))
     threading.Thread(target=receive, daemon=True).start()
     while True:
         orders = [inbox.get() for _ in range(1 if pause else max(1, inbox.qsize()))]
@@ -65,9 +68,9 @@ def main() -> None:
         child.command_for = _in_place_of
         return run_worker(None, "auto", "auto")
     parent = Parent()
-    model = parent.receive().model
+    choice = parent.receive()
     if sys.argv[1].endswith("engine_main"):
-        return run_engine(parent, model)
+        return run_engine(parent, choice)
     return serve(parent, _build)
 
 

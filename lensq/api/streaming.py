@@ -14,15 +14,16 @@ from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 
 from lensq.infra.live import Follower
-from lensq.jobs.completion import ChatCompletion, Choice, Piece, TokenLogprob
+from lensq.jobs.completion import ChatCompletion, Choice, TokenLogprob
 from lensq.jobs.errors import JobError
+from lensq.jobs.live_piece import LivePiece
 from lensq.jobs.records import Job
 from lensq.jobs.request import ChatRequest
 
 KEEP_ALIVE_SECONDS = 10
 HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-News = Piece | ChatCompletion | Exception
+News = LivePiece | ChatCompletion | Exception
 
 
 class Chunks:
@@ -39,17 +40,23 @@ class Chunks:
             self._head["usage"] = None
         self._choices = request.n
         self._texts = defaultdict[int, list[str]](list)
+        self._reasoning = defaultdict[int, list[str]](list)
         self._tokens = defaultdict[int, list[list[int]]](list)
 
-    def opening(self) -> str:
+    def opening(self, fingerprint: str | None) -> str:
+        self._head["system_fingerprint"] = fingerprint
         role = {"role": "assistant", "content": ""}
         return "".join(self._chunk(index, role) for index in range(self._choices))
 
-    def delta(self, index: int, text: str, logprobs: list[TokenLogprob]) -> str:
+    def delta(self, index: int, reasoning: str, text: str, logprobs: list[TokenLogprob]) -> str:
+        self._reasoning[index].append(reasoning)
         self._texts[index].append(text)
         self._tokens[index] += [entry.bytes for entry in logprobs]
         entries = {"content": [entry.model_dump() for entry in logprobs]} if logprobs else None
-        return self._chunk(index, {"content": text}, logprobs=entries)
+        delta = {"reasoning_content": reasoning} if reasoning else {}
+        if text or not reasoning:  # clients take any `content` for the end of the reasoning
+            delta["content"] = text
+        return self._chunk(index, delta, logprobs=entries)
 
     def closing(self, outcome: ChatCompletion | Exception) -> Iterator[str]:
         if isinstance(outcome, Exception):
@@ -59,6 +66,7 @@ class Chunks:
             message = "the job was restarted and gave another answer; send the request again"
             yield _error(JobError("stream_interrupted", message))
             return
+        self._head["system_fingerprint"] = outcome.system_fingerprint  # another worker's, perhaps
         whole = outcome.model_dump(include={"prompt_token_ids"})
         for choice in outcome.choices:
             if any(rest := self._rest(choice)):
@@ -72,11 +80,18 @@ class Chunks:
     def _extends(self, choice: Choice) -> bool:
         text, tokens = "".join(self._texts[choice.index]), self._tokens[choice.index]
         spelled = [entry.bytes for entry in _entries(choice)[: len(tokens)]]
-        return choice.message.content.startswith(text) and spelled == tokens
+        reasoning = "".join(self._reasoning[choice.index])
+        return (
+            (choice.message.reasoning_content or "").startswith(reasoning)
+            and choice.message.content.startswith(text)
+            and spelled == tokens
+        )
 
-    def _rest(self, choice: Choice) -> tuple[str, list[TokenLogprob]]:
+    def _rest(self, choice: Choice) -> tuple[str, str, list[TokenLogprob]]:
+        reasoned = sum(map(len, self._reasoning[choice.index]))
+        reasoning = (choice.message.reasoning_content or "")[reasoned:]
         characters, tokens = sum(map(len, self._texts[choice.index])), self._tokens[choice.index]
-        return choice.message.content[characters:], _entries(choice)[len(tokens) :]
+        return reasoning, choice.message.content[characters:], _entries(choice)[len(tokens) :]
 
     def _chunk(
         self, index: int, delta: dict[str, str], extras: dict[str, Any] | None = None, **fields: Any
@@ -106,7 +121,7 @@ class Feed:
 
     def _hear(self, line: str) -> None:
         try:
-            piece = Piece.model_validate_json(line)
+            piece = LivePiece.model_validate_json(line)
         except ValidationError:  # from another version of lensq; the next piece shows the gap
             return
         self._attempt = self._attempt or piece.attempt
@@ -126,10 +141,16 @@ async def stream(feed: Feed, chunks: Chunks) -> StreamingResponse:
     return StreamingResponse(events, media_type="text/event-stream", headers=HEADERS)
 
 
-async def _events(news: News | None, feed: Feed, chunks: Chunks) -> AsyncIterator[str]:
-    yield chunks.opening()
+async def _events(
+    first: LivePiece | ChatCompletion, feed: Feed, chunks: Chunks
+) -> AsyncIterator[str]:
+    yield chunks.opening(first.system_fingerprint)
+    news: News | None = first
     while not isinstance(news, ChatCompletion | Exception):
-        yield chunks.delta(news.index, news.text, news.logprobs) if news else ": keep-alive\n\n"
+        if news:
+            yield chunks.delta(news.index, news.reasoning, news.text, news.logprobs)
+        else:
+            yield ": keep-alive\n\n"
         try:
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                 news = await feed.news.get()

@@ -11,6 +11,7 @@ from typing import cast
 from lensq.engine.request import Delta, Failure, Prompt, Request
 from lensq.jobs.completion import ChatCompletion
 from lensq.jobs.errors import Problem
+from lensq.jobs.live_piece import LivePiece
 from lensq.workers.engine_link import EngineLink
 from lensq.workers.row import Row
 from lensq.workers.schema_request import SchemaRequest
@@ -37,7 +38,9 @@ class _Unopened:
 async def answer(
     engine: EngineLink, model: str, row: Row, pickled: bytes
 ) -> ChatCompletion | Problem:
-    listener = partial(_tell, row, secrets.token_hex(8)) if isinstance(row, StreamedRow) else None
+    fingerprint, listener = engine.loaded.result().fingerprint, None
+    if isinstance(row, StreamedRow):
+        listener = partial(_tell, row, secrets.token_hex(8), fingerprint)
     schema, labels = row.request.schema_text(), tuple(row.request.labels or ())
     kind = partial(SchemaRequest, schema=schema) if schema else Request
     serial, sampling = str(next(_serials)), sampling_of(row.request)
@@ -46,8 +49,9 @@ async def answer(
     outcome = await engine.answer(request, listener)
     if isinstance(outcome, Failure):
         return Problem(code=outcome.code, message=outcome.message)
-    return completion_of(outcome, row.request, row.id, model)
+    return completion_of(outcome, row.request, row.id, model, fingerprint)
 
 
-def _tell(row: StreamedRow, attempt: str, delta: Delta) -> None:
-    row.publish(piece_of(delta, attempt).model_dump_json())
+def _tell(row: StreamedRow, attempt: str, fingerprint: str, delta: Delta) -> None:
+    piece = LivePiece(**dict(piece_of(delta, attempt)), system_fingerprint=fingerprint)
+    row.publish(piece.model_dump_json())

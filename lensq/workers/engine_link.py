@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import psutil
 
 from lensq.engine.request import Answer, Delta, Failure, Request
-from lensq.workers.child import Child, ChildLostError, ChildSilentError, start_child
+from lensq.workers.child import Child, ChildLostError, ChildSilentError, WorkerError, start_child
 from lensq.workers.model_choice import Loaded, ModelChoice
 from lensq.workers.preparers import STRIKES
 from lensq.workers.vitals import Pulse, Vitals
@@ -60,12 +60,14 @@ class EngineLink:
             self._send()
 
     async def keep_running(self) -> None:
-        """Never returns. Raises `WorkerError` if the engine cannot start."""
+        """Never returns. Raises `WorkerError` if the engine cannot start as the same model."""
         while True:
             self.vitals.loading_since = time.monotonic()
             async with start_child("lensq.workers.engine_main", self._choice) as (child, loaded):
                 if not self.loaded.done():
                     self.loaded.set_result(loaded)
+                elif loaded.fingerprint != self.loaded.result().fingerprint:
+                    raise WorkerError(f"{self._choice.model} changed while in use; start again")
                 self._child, self.vitals.stuck, self.vitals.loading_since = child, False, None
                 patience = STEP_SECONDS * (CPU_SLOWNESS if loaded.device == "cpu" else 1)
                 watching = asyncio.create_task(self._give_up_if_frozen(child))

@@ -4,16 +4,18 @@ import queue
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
-from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.checkpoint import SMALL_FILES, Checkpoint
 from lensq.engine.engine import Engine
 from lensq.engine.request import Answer, Failure, Request, RequestError, TokenMask
 from lensq.engine.scheduler import Scheduler
 from lensq.infra.processes import usable_cores
 from lensq.jobs.errors import JobError
 from lensq.workers.child import Parent
+from lensq.workers.fingerprint import digest_of_files, system_fingerprint
 from lensq.workers.grammar import Grammars
 from lensq.workers.model_choice import Loaded, ModelChoice
 from lensq.workers.schema_request import SchemaRequest
@@ -34,15 +36,10 @@ def main() -> None:
     with parent.loading(choice.model):
         checkpoint = Checkpoint(*choice.source)
         engine = Engine(checkpoint, choice.options)
-    hardware = engine.hardware
-    parent.greet(
-        Loaded(
-            str(hardware.device),
-            hardware.precision,
-            checkpoint.fingerprint,
-            hardware.step_sequences,
-        )
-    )
+        files = digest_of_files(_files_of(checkpoint))
+    device, precision = str(engine.hardware.device), engine.hardware.precision
+    fingerprint = system_fingerprint(files, precision, choice.max_pixels)
+    parent.greet(Loaded(device, precision, fingerprint, engine.hardware.step_sequences))
     inbox, uncompiled, grammars = Inbox(), Uncompiled(), Grammars(engine.vocabulary)
     threading.Thread(target=_receive, args=(parent, inbox, uncompiled), daemon=True).start()
     threading.stack_size(COMPILER_STACK_BYTES)
@@ -52,6 +49,11 @@ def main() -> None:
         refused, started = _take_orders(engine, inbox), time.monotonic()
         outcomes = refused or engine.step()
         parent.send([*engine.take_deltas(), *outcomes, *meter.pulse_after(started)])
+
+
+def _files_of(checkpoint: Checkpoint) -> list[Path]:
+    small = (path for pattern in SMALL_FILES for path in checkpoint.folder.glob(pattern))
+    return [x for x in small if x.is_file() and x.name[0] != "."] + checkpoint.weight_files()
 
 
 class _Meter:

@@ -39,5 +39,5 @@ class ModelChoice:
 class Loaded:
     device: str
     dtype: str
-    fingerprint: str  # changes when the checkpoint does
+    fingerprint: str  # the `system_fingerprint` of its answers
     step_sequences: int

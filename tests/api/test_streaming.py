@@ -14,9 +14,10 @@ from lensq.api import streaming
 from lensq.api.app import Server
 from lensq.infra.live import Publisher, publisher_for
 from lensq.infra.settings import Settings
-from lensq.jobs.completion import ChatCompletion, Piece
+from lensq.jobs.completion import ChatCompletion
 from lensq.jobs.errors import Problem
 from lensq.jobs.life import Jobs
+from lensq.jobs.live_piece import LivePiece
 from tests.waiting import eventually
 
 BODY = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
@@ -41,14 +42,18 @@ class Call:
         self.header, _ = self.jobs.start(self.ticket)
         self._lines = None
 
-    def say(self, serial, text, attempt="first"):
-        piece = Piece(attempt=attempt, serial=serial, index=0, text=text, logprobs=[])
+    def say(self, serial, text, attempt="first", **more):
+        piece = LivePiece(attempt=attempt, serial=serial, index=0, text=text, logprobs=[], **more)
         publisher_for(self.jobs.settings.redis_url).send(self.ticket, piece.model_dump_json())
 
-    def commit(self, text):
-        choice = {"message": {"content": text}, "finish_reason": "stop"}
+    def commit(self, text, reasoning=None):
+        choice = {
+            "message": {"content": text, "reasoning_content": reasoning},
+            "finish_reason": "stop",
+        }
         usage = USAGE | {"prompt_tokens_details": {"cached_tokens": 0}}
         result = ChatCompletion(id="", created=0, model="m", choices=[choice], usage=usage)
+        result.system_fingerprint = "fp_1"
         self.jobs.commit(self.header, result)
 
     def read(self, count=None):
@@ -64,6 +69,8 @@ def gist(event):
     if error := json.loads(event).get("error"):
         return error["code"]
     [choice] = json.loads(event)["choices"]
+    if "reasoning_content" in choice["delta"]:
+        return choice["delta"]
     return choice["finish_reason"] or choice["delta"].get("role") or choice["delta"]["content"]
 
 
@@ -114,6 +121,36 @@ def test_after_a_gap_or_restart_the_result_gives_the_rest_or_an_error(
     assert call.read(1) == [": keep-alive"]
     call.commit(result)
     assert [x for x in call.read() if x != ": keep-alive"] == rest
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "rest"),
+    [
+        ("Hm, so", [{"reasoning_content": ", so", "content": "a"}, "stop", "[DONE]"]),
+        ("Hm", ["a", "stop", "[DONE]"]),
+        ("Well", ["stream_interrupted"]),
+        (None, ["stream_interrupted"]),
+    ],
+)
+def test_reasoning_runs_ahead_and_the_result_gives_its_rest_or_an_error(
+    service, redis_url, reasoning, rest
+):
+    call = service.open()
+    call.say(0, "", reasoning="Hm")
+    assert call.read(2) == ["assistant", {"reasoning_content": "Hm"}]
+    call.commit("a", reasoning)
+    assert call.read() == rest
+
+
+@pytest.mark.parametrize("pieces", [0, 1])
+def test_every_chunk_has_the_fingerprint(service, redis_url, pieces):
+    call = service.open()
+    if pieces:
+        call.say(0, "a", system_fingerprint="fp_1")
+        call.response()
+    call.commit("ab")
+    events = [x.removeprefix("data: ") for x in call.response().iter_lines() if "{" in x]
+    assert [json.loads(x)["system_fingerprint"] for x in events] == ["fp_1"] * (3 + pieces)
 
 
 def test_an_error_is_a_status_before_the_first_token_and_an_event_after(service, call):

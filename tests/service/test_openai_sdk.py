@@ -3,15 +3,20 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
 
+from benchmarks.random_models.chats import QWEN
+from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import TINY
 from examples.local_service import local_service
 from lensq.engine.checkpoint import Checkpoint
+from lensq.jobs.format_hint import label_hint, schema_hint, with_hint
 from tests.founding_faults import STEP_TOKENS, FoundingFaults, blocks_for, kv_bytes_for
 from tests.samples import (
     TOKENS,
@@ -32,6 +37,12 @@ TENANTS = {
     "other": {"api_keys": ["other-key"]},
 }
 SIMPLE = ask(Picture(120, 80), "What is this?")
+PLAIN = {"max_tokens": None, "logprobs": None, "top_logprobs": None}
+THINKING = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }} {% for part in turn.content %}"
+    "{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}<|im_end|>"
+    "{% endfor %}<|im_start|>assistant <think>{% if enable_thinking is false %}</think>{% endif %}"
+)
 
 
 class Server:
@@ -75,6 +86,18 @@ def serving(model, **env):
 @pytest.fixture(scope="module")
 def small(tiny, s3):
     with serving(tiny) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """A thinking model whose publisher chose a repetition penalty."""
+    chat = replace(QWEN, controls=(*QWEN.controls, "<think>", "</think>"), template=THINKING)
+    folder = tmp_path_factory.mktemp("thinker")
+    model = RandomCheckpoint(folder, replace(TINY["qwen3"], chat=chat)).save()
+    config = Path(model, "generation_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"repetition_penalty": 5}))
+    with serving(model) as server:
         yield server
 
 
@@ -184,6 +207,7 @@ def test_a_stop_string_ends_the_answer_and_extras_come_only_on_request(small):
     [choice] = plain.choices
     assert (choice.message.content, choice.finish_reason) == (whole.partition(stop)[0], "stop")
     assert (choice.logprobs, choice.model_extra, plain.model_extra) == (None, {}, {})
+    assert choice.message.model_extra == {}
 
 
 class Finding(pydantic.BaseModel):
@@ -209,8 +233,7 @@ def test_parse_gives_a_model_whose_message_can_go_back_into_the_history(small):
 
 def test_json_objects_labels_bias_and_loops_reach_the_engine_and_bad_schemas_do_not(small):
     def choice(**body):
-        plain = {"max_tokens": None, "logprobs": None, "top_logprobs": None}
-        return small.complete(SIMPLE, **plain, extra_body=body).choices[0]
+        return small.complete(SIMPLE, **PLAIN, extra_body=body).choices[0]
 
     tokenizer = Checkpoint(small.model).tokenizer
     brace, letter = (str(tokenizer.convert_tokens_to_ids(x)) for x in "}a")
@@ -246,3 +269,99 @@ def test_a_streamed_chat_with_images_in_its_history_equals_the_awaited_one(small
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert whole.usage.completion_tokens == sum(len(x.token_ids) for x in whole.choices)
     assert whole.choices[0].token_ids != whole.choices[1].token_ids
+
+
+class Bill(pydantic.BaseModel):
+    paid: bool = pydantic.Field(description="Whether it has a stamp")
+
+
+def test_labels_and_described_fields_are_told_to_the_model_unless_format_hint_is_off(small):
+    def prompt(**body):
+        return small.complete(
+            SIMPLE, **PLAIN, extra_body={"return_token_ids": True, **body}
+        ).prompt_token_ids
+
+    def told(hint):
+        hinted = ask(SIMPLE[0][1], with_hint(SIMPLE[0][2], hint))
+        return reference(small.model, hinted).prompt_token_ids
+
+    def form(model):
+        return {"type": "json_schema", "json_schema": {"schema": model.model_json_schema()}}
+
+    bare, fields = told(""), schema_hint(Bill.model_json_schema()).text
+    assert prompt(labels=["cat", "dog"]) == told(label_hint(("cat", "dog"))) != bare
+    assert prompt(response_format=form(Bill)) == told(fields) != bare
+    assert prompt(labels=["cat", "dog"], format_hint=False) == bare
+    assert prompt(response_format=form(Bill), format_hint=False) == bare
+    assert prompt(response_format=form(Finding)) == bare
+
+
+def test_labels_have_their_coverage_in_any_spelling_and_in_a_stream(small):
+    def complete(*labels, **options):
+        return small.complete(SIMPLE, **PLAIN, **options, extra_body={"labels": labels})
+
+    [plain], [formal] = complete("cat", "dog").choices, complete("Cat.", "Dog.").choices
+    assert 0 < plain.label_coverage < 1
+    assert formal.labels["Cat."] == pytest.approx(plain.labels["cat"], abs=1e-3)
+    *_, last = complete("cat", "dog", stream=True)
+    assert last.choices[0].label_coverage == pytest.approx(plain.label_coverage, rel=1e-3)
+
+
+def test_every_answer_and_chunk_has_its_models_fingerprint(small, thinker):
+    own = small.complete(SIMPLE).system_fingerprint
+    assert {x.system_fingerprint for x in small.complete(SIMPLE, stream=True)} == {own}
+    assert own.startswith("fp_")
+    assert thinker.complete(SIMPLE).system_fingerprint not in (own, None)
+
+
+def test_markup_tokens_stay_in_the_text_unless_they_are_to_be_skipped(small):
+    markup = "<global-img>"
+    bias = {str(Checkpoint(small.model).tokenizer.convert_tokens_to_ids(markup)): 100}
+
+    def text(**body):
+        completion = small.complete(SIMPLE, max_tokens=2, logit_bias=bias, extra_body=body)
+        return completion.choices[0].message.content
+
+    assert (text(), text(skip_special_tokens=True)) == (markup * 2, "")
+
+
+def test_without_max_tokens_an_answer_may_fill_the_context(small):
+    endless = {"ignore_eos": True, "stop_on_repetition": False}
+    completion = small.complete(ask("Hi"), **PLAIN, extra_body=endless)
+    assert completion.usage.completion_tokens > 1024
+    assert completion.choices[0].length_reason == "context"
+
+
+def test_the_checkpoints_repetition_penalty_applies_unless_the_request_has_one(thinker):
+    def tokens(**body):
+        return (
+            thinker.complete(SIMPLE, max_tokens=40, extra_body=EXTRAS | body).choices[0].token_ids
+        )
+
+    assert tokens() == tokens(repetition_penalty=5) != tokens(repetition_penalty=1)
+
+
+def test_reasoning_is_kept_apart_in_streams_too_and_the_template_can_turn_it_off(thinker):
+    letter, close = Checkpoint(thinker.model).tokenizer.convert_tokens_to_ids(["a", "</think>"])
+    # Each "a" makes the next less likely, so the reasoning ends after a few.
+    steered = {"logit_bias": {str(letter): 100, str(close): 90}, "frequency_penalty": 2}
+
+    def complete(stream=False, **body):
+        body |= {"repetition_penalty": 1, "return_token_ids": True}
+        return thinker.complete(SIMPLE, max_tokens=12, **steered, stream=stream, extra_body=body)
+
+    [choice] = complete().choices
+    assert choice.message.reasoning_content == "a" * choice.token_ids.index(close) != ""
+    assert "a" in choice.message.content
+    deltas = [x.choices[0].delta.to_dict() for x in complete(stream=True)]
+    for name in ("reasoning_content", "content"):
+        assert "".join(x.get(name, "") for x in deltas) == getattr(choice.message, name)
+    history = [*for_api(SIMPLE), choice.message, *for_api(ask("And now?"))]
+    later = thinker.client.chat.completions.create(
+        model=thinker.model, messages=history, max_tokens=1
+    )
+    assert later.choices[0].length_reason == "max_tokens"
+    [direct] = complete(chat_template_kwargs={"enable_thinking": False}).choices
+    assert (direct.message.model_extra, direct.message.content[0]) == ({}, "a")
+    with pytest.raises(openai.BadRequestError, match=r"chat_template_kwargs\.enable_thinkng"):
+        complete(chat_template_kwargs={"enable_thinkng": True})

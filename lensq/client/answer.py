@@ -25,12 +25,17 @@ class Answer:
     labels: dict[str, float] | None
     response: ChatCompletion | None = field(repr=False)
     schema: Schema | None = field(repr=False)
+    label_coverage: float | None = None
+    reasoning_content: str | None = None
+    length_reason: str | None = None
+    system_fingerprint: str | None = None
 
     @classmethod
     def of(cls, line: AnswerLine, outcome: object, schema: Schema | None) -> Self:
         response = outcome if isinstance(outcome, ChatCompletion) else None
         said = (line.text, line.error, line.finish_reason, line.json_, line.labels)
-        return cls(line.input, line.page, *said, response, schema)
+        why = (line.label_coverage, line.reasoning_content, line.length_reason)
+        return cls(line.input, line.page, *said, response, schema, *why, line.system_fingerprint)
 
     @property
     def parsed(self) -> Any:

@@ -14,8 +14,10 @@ Outcome = ChatCompletion | Problem
 UNFINISHED_JSON = "unfinished_json"
 _CUT_OFF: dict[str | None, str] = {
     "max_tokens": "the answer reached max_tokens before its JSON closed; raise max_tokens",
+    "context": "the context had no room left before the JSON closed; send fewer or smaller images",
     "repetition": "the model kept repeating itself, and never closed its JSON",
 }
+_REASONS = {message: reason for reason, message in _CUT_OFF.items()}
 
 
 class AnswerLine(BaseModel):
@@ -29,6 +31,10 @@ class AnswerLine(BaseModel):
     line: int | None = Field(default=None, exclude_if=absent)
     json_: Any = Field(default=None, serialization_alias="json", exclude_if=absent)
     labels: dict[str, float] | None = Field(default=None, exclude_if=absent)
+    label_coverage: float | None = Field(default=None, exclude_if=absent)
+    reasoning_content: str | None = Field(default=None, exclude_if=absent)
+    length_reason: str | None = Field(default=None, exclude_if=absent)
+    system_fingerprint: str | None = Field(default=None, exclude_if=absent)
     response: ChatCompletion | None = Field(default=None, exclude_if=absent)
     pages: list["AnswerLine"] | None = Field(default=None, exclude_if=absent)
     usage: Usage | None = Field(default=None, exclude=True)
@@ -36,7 +42,8 @@ class AnswerLine(BaseModel):
     @classmethod
     def of(cls, name: str | None, page: int | None, outcome: Outcome, is_json: bool) -> Self:
         if isinstance(outcome, Problem):
-            return cls(input=name, page=page, error=outcome)
+            reason = _REASONS.get(outcome.message)
+            return cls(input=name, page=page, error=outcome, length_reason=reason)
         choice = outcome.choices[0]
         return cls(
             input=name,
@@ -45,7 +52,11 @@ class AnswerLine(BaseModel):
             finish_reason=choice.finish_reason,
             json_=json.loads(choice.message.content) if is_json else None,
             labels=choice.labels,
+            label_coverage=choice.label_coverage,
+            reasoning_content=choice.message.reasoning_content,
+            length_reason=choice.length_reason,
             usage=outcome.usage,
+            system_fingerprint=outcome.system_fingerprint,
         )
 
     @classmethod
@@ -56,6 +67,7 @@ class AnswerLine(BaseModel):
         whole = cls(input=pages[0].input, pages=sorted(pages, key=lambda line: line.page or 0))
         assert whole.pages
         whole.error = next((line.error for line in whole.pages if line.error), None)
+        whole.length_reason = next((x.length_reason for x in whole.pages if x.length_reason), None)
         if not whole.error:
             whole.text = "\n\n".join(line.text or "" for line in whole.pages)
             cut_off = any(line.finish_reason == "length" for line in pages)

@@ -113,3 +113,23 @@ def test_a_dropped_document_gets_an_answer_in_each_form(page, client):
         page.locator("textarea.code").fill(given)
         press(page, "Ask")
         expect(page.locator(".result")).to_contain_text(said)
+
+
+def test_reasoning_low_coverage_and_the_reason_for_a_cut_are_shown(page, client):
+    page.goto(client.url)
+    choice = {"message": {"content": "a", "reasoning_content": MARKUP}, "labels": {"a": 1, "b": 0}}
+    cut = {"message": {"content": "b"}, "finish_reason": "length", "length_reason": "context"}
+    page.evaluate(
+        """async (choices) => {
+            const { answer } = await import("/page/answer.js");
+            const { h } = await import("/page/dom.js");
+            document.body.append(h("div.shown", answer({ choices }, false)));
+        }""",
+        [choice | {"label_coverage": 0.125}, choice | {"label_coverage": 0.5}, cut],
+    )
+    page.get_by_text("Reasoning").first.click()
+    expect(page.locator(".shown .reasoning p").first).to_be_visible()
+    expect(page.locator(".shown .reasoning p").first).to_have_text(MARKUP)
+    expect(page.locator(".shown .note")).to_contain_text(["under 13%"])
+    expect(page.locator(".shown .note")).to_have_count(1)
+    expect(page.locator(".shown .cut")).to_have_text("Cut off: the context had no room left")

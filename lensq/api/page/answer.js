@@ -4,15 +4,29 @@ import { h } from "./dom.js";
 import { bar } from "./standing.js";
 
 const MOST_LABELS = 6;
+const LOW_COVERAGE = 0.5;
+const WHY_CUT_OFF = {
+  max_tokens: "Cut off at max_tokens",
+  context: "Cut off: the context had no room left",
+  repetition: "Cut off: the model kept repeating itself",
+};
 
 export function answer(completion, isJson) {
   return completion.choices.map((choice) => [
+    choice.message.reasoning_content && reasoning(choice.message.reasoning_content),
     choice.labels ? labels(choice.labels) : text(choice.message.content, isJson),
-    choice.finish_reason === "length" && h("p.cut", `Cut off by ${choice.length_reason}`),
+    (choice.label_coverage ?? 1) < LOW_COVERAGE && lowCoverage(choice.label_coverage),
+    choice.finish_reason === "length" && h("p.cut", WHY_CUT_OFF[choice.length_reason] ?? "Cut off"),
   ]);
 }
 
 export const problem = (error) => [h("p.error", error.message), h("code.muted", error.code)];
+
+const reasoning = (content) =>
+  h("details.reasoning", h("summary", "Reasoning"), h("p.asked", { dir: "auto" }, content.trim()));
+
+const lowCoverage = (share) => h("p.note",
+  `These labels hold under ${Math.floor(100 * share) + 1}% of the model's probability. They may not fit the question or the picture.`);
 
 function text(content, isJson) {
   const fields = isJson ? fieldsOf(content) : [];

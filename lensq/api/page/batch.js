@@ -64,7 +64,7 @@ function notes(batch) {
     h("p.facts",
       batch.model && h("span", batch.model),
       usage && h("span", `${number(usage.input_tokens)} tokens in, ${number(usage.output_tokens)} out`),
-      skipped && h("span", `${number(skipped.count)} hidden files skipped`),
+      skipped && h("span", `${number(skipped.count)} hidden, system or deleted files skipped`),
       batch.output_url && h("span", `Answers go to ${batch.output_url}`),
       h("code.when", batch.id)),
     waits(batch) && h("p.note", "No worker is running this model. One may still be loading; if not, start ",

@@ -8,7 +8,7 @@ const MOST_BYTES = 47 * 2 ** 20; // in base64, what fits a request
 const WAIT_SECONDS = 3;
 const FORMS = {
   text: ["Free text"],
-  labels: ["A label", "Labels, one on each line", "Yes.\nNo."],
+  labels: ["A label", "Labels, one on each line", "yes\nno"],
   schema: ["JSON", "JSON Schema", '{"type": "object", "properties": {"total": {"type": "number"}}}'],
 };
 

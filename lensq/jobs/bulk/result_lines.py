@@ -39,7 +39,10 @@ class ResultLine(BaseModel):
         return self.input or self.custom_id
 
     def as_answer(self) -> AnswerLine:
-        return AnswerLine.of(self.name, self.page, self.outcome, self.is_json)
+        answer = AnswerLine.of(self.name, self.page, self.outcome, self.is_json)
+        if self.name is None:  # then only its line says which row it is
+            answer.line = self.line
+        return answer
 
     @property
     def outcome(self) -> Outcome:

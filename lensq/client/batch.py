@@ -24,6 +24,7 @@ class Batch:
 
     def __init__(self, connection: Connection, state: view.Batch, schema: Schema | None) -> None:
         self.id, self.state = state.id, state
+        self.skipped: list[str] = []  # what `submit_batch` passed over in a local folder
         self._connection, self._schema, self._path = connection, schema, f"/batches/{state.id}"
 
     def __repr__(self) -> str:

@@ -9,6 +9,8 @@ from typing import IO, Any, Self, TypedDict, Unpack
 from urllib.parse import quote
 
 from pydantic import ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core.core_schema import DecimalSchema
 
 from lensq.client.answer import Schema
 from lensq.client.batch import Batch
@@ -17,6 +19,7 @@ from lensq.client.errors import RefusedError
 from lensq.client.images import Picture, is_url, name_of, url_of
 from lensq.client.job import Job
 from lensq.jobs.bulk import view
+from lensq.jobs.decimals import limit_decimal
 from lensq.jobs.errors import describe
 from lensq.jobs.recipe import Recipe
 from lensq.jobs.request import Detail
@@ -35,8 +38,21 @@ class RecipeFields(TypedDict, total=False):
     detail: Detail
     max_tokens: int
     max_pixels: int
+    format_hint: bool
+    skip_special_tokens: bool
+    chat_template_kwargs: dict[str, Any]
+    repetition_penalty: float
     output: str
     webhook_url: str
+
+
+class _WithDecimalLimits(GenerateJsonSchema):
+    """From 2.14 on, pydantic's own schema lets a `Decimal` be any number or any string."""
+
+    def decimal_schema(self, schema: DecimalSchema) -> dict[str, Any]:
+        written = super().decimal_schema(schema)
+        limit_decimal(written, schema.get("max_digits"), schema.get("decimal_places"))
+        return written
 
 
 class Client:
@@ -90,9 +106,12 @@ class Client:
         """Of an S3 prefix, a folder, a .jsonl or its file id; or of any images and rows."""
         order: dict[str, object] = {"recipe": _checked(recipe).model_dump(exclude_none=True)}
         order |= {"completion_window": completion_window} if completion_window else {}
-        order |= {"metadata": metadata, **self._input_of(inputs)}
+        skipped: list[str] = []
+        order |= {"metadata": metadata, **self._input_of(inputs, skipped)}
         made = self._connection.create("/batches", order, None)
-        return self._batch(made.json(), recipe.get("schema"))
+        batch = self._batch(made.json(), recipe.get("schema"))
+        batch.skipped = skipped
+        return batch
 
     def job(self, job_id: str, schema: Schema | None = None) -> Job:
         """Give its `schema` again to have the answer's `json` and `parsed`."""
@@ -121,16 +140,15 @@ class Client:
     def _batch(self, state: object, schema: Schema | None) -> Batch:
         return Batch(self._connection, view.Batch.model_validate(state), schema)
 
-    def _input_of(self, inputs: Inputs) -> dict[str, str]:
+    def _input_of(self, inputs: Inputs, skipped: list[str]) -> dict[str, str]:
+        """What is passed over in a local folder is added to `skipped`."""
         if isinstance(inputs, str) and is_url(inputs):
             return {"input_file_id" if inputs.startswith("file-") else "input_url": inputs}
         if isinstance(inputs, str | os.PathLike):
             if (path := Path(inputs)).suffix.lower() == ".jsonl":
                 with path.open("rb") as file:
                     return {"input_file_id": self._upload(file, "batch")}
-            from lensq.jobs.inputs import Finder  # which loads boto3
-
-            inputs = [Path(found.name) for found in Finder([]).find([str(path)])]
+            inputs = _files_in(path, skipped)
         with tempfile.TemporaryFile() as rows:
             for place, row in enumerate(inputs):
                 if not isinstance(row, dict):
@@ -152,10 +170,24 @@ class Client:
         return str(self._connection.call("POST", "/files", None, **form).json()["id"])
 
 
+def _files_in(path: Path, skipped: list[str]) -> list[Path]:
+    """A link in the folder that leads nowhere has nothing to upload, so it is skipped too."""
+    from lensq.jobs.inputs import Finder  # which loads boto3
+
+    finder, files = Finder([]), []
+    for file in (Path(found.name) for found in finder.find([str(path)])):
+        if file == path or file.exists():
+            files.append(file)
+        else:
+            skipped.append(str(file))
+    skipped += finder.skipped
+    return files
+
+
 def _checked(fields: RecipeFields) -> Recipe:
     given: dict[str, object] = {name: x for name, x in fields.items() if x is not None}
     if isinstance(schema := fields.get("schema"), type):
-        given["schema"] = schema.model_json_schema()
+        given["schema"] = schema.model_json_schema(schema_generator=_WithDecimalLimits)
     try:
         return Recipe.model_validate(given)
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """From a caller's JSON schema to llguidance's grammar. Each keyword is honoured or refused."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
@@ -9,10 +10,12 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
+from lensq.jobs.decimals import rewrite_decimal
 from lensq.jobs.errors import JobError
 
 LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones would quote the answer so far
 MAX_REFERENCES = 500  # llguidance follows a chain of them on its stack
+LOCATE_SECONDS = 1  # to find the field that llguidance refused
 WHITESPACE = r" |\n[ \t]{0,32}"  # between two of JSON's tokens: a space, or an indented line
 
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
@@ -45,15 +48,12 @@ _DAY = (
 )
 _CLOCK = r"\d\d:\d\d:[0-5]"
 _CALENDAR = {"date": f"^{_DAY}", "time": f"^{_CLOCK}", "date-time": f"^{_DAY}T{_CLOCK}"}
-# pydantic's pattern for a Decimal looks ahead, which llguidance cannot. Ours matches a part of it.
-_PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
-_PLAIN_DECIMAL = r"^-?[0-9]+(\.[0-9]+)?$"
 
 
 def grammar_of(text: bytes) -> str:
     """Raises `JobError`."""
     schema = json.loads(text)
-    parts = list(_tidy(schema, "#"))
+    parts = [part for _, part in _tidy(schema, "#")]
     if len({str(part["$ref"]) for part in parts if "$ref" in part}) > MAX_REFERENCES:
         raise refusal(f"it may have {MAX_REFERENCES} different $ref at most")
     combined = any(map(_combines, parts))
@@ -73,9 +73,9 @@ def grammar_of(text: bytes) -> str:
 
 def check(text: bytes) -> None:
     """Compile the schema, which may take any time or memory. Raises `JobError`."""
-    failed, remarks = LLMatcher.validate_grammar_with_warnings(grammar_of(text), limits=LIMITS)
-    if failed or remarks:
-        raise refusal(remarks[0])
+    if cause := _fault_of(text):
+        place = _place_of(cause, json.loads(text))
+        raise refusal(cause if place == "#" else f"{place}: {cause}")
 
 
 def refusal(cause: str) -> JobError:
@@ -83,12 +83,32 @@ def refusal(cause: str) -> JobError:
     return JobError("invalid_schema", f"the schema cannot be enforced: {cause[:500]}")
 
 
-def _tidy(schema: Any, place: str) -> Iterator[dict[str, Any]]:
-    """Drop notes, refuse what llguidance would pass over, and yield each schema within."""
+def _fault_of(text: bytes) -> str | None:
+    failed, remarks = LLMatcher.validate_grammar_with_warnings(grammar_of(text), limits=LIMITS)
+    return remarks[0] if failed or remarks else None
+
+
+def _place_of(cause: str, root: dict[str, Any]) -> str:
+    """llguidance names no field, so find the innermost schema that has the same fault alone."""
+    deadline = time.monotonic() + LOCATE_SECONDS
+    definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
+    for place, part in [*_tidy(root, "#")][:-1]:
+        if time.monotonic() > deadline:
+            break
+        text = json.dumps(part)
+        own = _fault_of((json.dumps(definitions | part) if '"$ref"' in text else text).encode())
+        if own and own.partition(":")[0] == cause.partition(":")[0]:
+            return place
+    return "#"
+
+
+def _tidy(schema: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Drop notes, refuse what llguidance would pass over, and yield each schema, inner first."""
     if isinstance(schema, bool):
         return
     if not isinstance(schema, dict):
         raise refusal(f'{place} must be a schema, such as {{"type": "string"}}')
+    rewrite_decimal(schema)
     for keyword, value in list(schema.items()):
         own = f"{place}/{keyword}"
         is_note = keyword in _NOTES or (keyword.startswith("x-") and keyword != "x-guidance")
@@ -98,13 +118,11 @@ def _tidy(schema: Any, place: str) -> Iterator[dict[str, Any]]:
             raise refusal(f"{own} is not a keyword that lensq supports")
         elif keyword == "format" and value not in _FORMATS:
             raise refusal(f"{own} must be one of {', '.join(_FORMATS)}")
-        elif keyword == "pattern" and value == _PYDANTIC_DECIMAL:
-            schema[keyword] = _PLAIN_DECIMAL
         elif keyword in ("const", "enum") and _has_inexact_integer(value):
             raise refusal(f"{own} has an integer beyond 2^53")
         for name, inner in _within(keyword, value):
             yield from _tidy(inner, own + name)
-    yield schema
+    yield place, schema
 
 
 def _within(keyword: str, value: Any) -> list[tuple[str, Any]]:

@@ -60,6 +60,8 @@ def test_an_answer_has_its_json_its_model_or_its_labels(client):
     assert answer.parsed == Flag(**answer.json) == client.job(job.id, Flag).wait().parsed
     answer = client.submit(image, labels=["a", "b"], detail="low").wait()
     assert max(answer.labels, key=answer.labels.get) == answer.text
+    assert 0 < answer.label_coverage <= 1
+    assert answer.system_fingerprint.startswith("fp_")
     with pytest.raises(TypeError, match="pydantic model"):
         answer.parsed  # noqa: B018
 
@@ -127,7 +129,12 @@ def test_a_batch_of_images_and_rows_gives_each_result_once_and_retries_the_faile
 def test_a_batch_without_a_worker_says_so_and_can_be_cancelled(client, tmp_path):
     (tmp_path / "a.png").write_bytes(PICTURES[0].png())
     (tmp_path / ".DS_Store").touch()
+    (tmp_path / "#recycle").mkdir()
+    (tmp_path / "#recycle" / "old.png").write_bytes(PICTURES[0].png())
+    (tmp_path / "self.png").symlink_to("self.png")
     batch = client.submit_batch(tmp_path, model=IDLE)
+    skipped = [str(tmp_path / name) for name in ("#recycle", ".DS_Store", "self.png")]
+    assert sorted(batch.skipped) == skipped
     assert next(x for x in batch.progress() if x.status == "in_progress").workers == 0
     assert list(batch.results(wait=False)) == []
     with pytest.raises(TimeoutError):

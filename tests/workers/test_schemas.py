@@ -8,16 +8,18 @@ import random
 import re
 import uuid
 from dataclasses import replace
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
 import pytest
 from PIL import Image
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from benchmarks.random_models.sizes import TINY
 from examples.photos import photo_paths
+from lensq.client.client import _checked
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.models.registry import family_of
 from lensq.engine.request import ImagePart, Message, Request, RequestError, Sampling
@@ -212,6 +214,74 @@ def test_an_object_has_only_its_listed_fields_unless_the_schema_says_more(
 def test_what_cannot_be_enforced_is_refused_by_name(schema, cause):
     with pytest.raises(JobError, match=re.escape(cause)):
         schemas.check(text_of(schema))
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "text"},
+        {"type": "string", "pattern": "(?=a)b"},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+        {"$ref": "#/$defs/missing"},
+    ],
+)
+def test_what_the_compiler_refuses_is_named_by_its_field(field):
+    schema = record(a={"$ref": "#/$defs/a"}, b=record(c=SHORT, total=field)) | {"$defs": {"a": ONE}}
+    with pytest.raises(JobError, match="#/properties/b/properties/total: "):
+        schemas.check(text_of(schema))
+
+
+# As pydantic 2.12 and 2.13 end the pattern, with a value that is allowed and one that is not.
+DECIMALS = [
+    ({}, r"\d*\.?\d*$", "-1234.5678", "1.2.3"),
+    ({"decimal_places": 2}, r"\d*\.?\d{0,2}0*$", "1234.56", "1.234"),
+    ({"decimal_places": 0}, r"\d*\.?\d{0,0}0*$", "12", "1.5"),
+    ({"max_digits": 4}, r"(?:\d{0,4}|(?=[\d.]{1,5}0*$)\d*\.\d*0*$)", "1.234", "12.345"),
+    (
+        {"max_digits": 10, "decimal_places": 2},
+        r"(?:\d{0,8}|(?=[\d.]{1,11}0*$)\d{0,8}\.\d{0,2}0*$)",
+        "99999999.99",
+        "100000000",
+    ),
+    (
+        {"max_digits": 5, "decimal_places": 2, "ge": 0},
+        r"(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)",
+        "12.5",
+        "-1",
+    ),
+    (
+        {"max_digits": 2, "decimal_places": 2},
+        r"(?:\d{0,0}|(?=[\d.]{1,3}0*$)\d{0,0}\.\d{0,2}0*$)",
+        "0.25",
+        "1.5",
+    ),
+    (
+        {"max_digits": 36, "decimal_places": 18},
+        r"(?:\d{0,18}|(?=[\d.]{1,37}0*$)\d{0,18}\.\d{0,18}0*$)",
+        "1.000000000000000001",
+        "1.0000000000000000001",
+    ),
+]
+
+
+@pytest.mark.parametrize(("limits", "ending", "good", "bad"), DECIMALS)
+@pytest.mark.parametrize("writer", ["pydantic", "client"])
+def test_a_decimal_is_held_to_what_pydantic_accepts(driver, writer, limits, ending, good, bad):
+    model = create_model("Money", v=(Decimal | None, Field(**limits)))
+    schema = model.model_json_schema()
+    schema["properties"]["v"]["anyOf"][1]["pattern"] = r"^(?!^[-+.]*$)[+-]?0*" + ending
+    if writer == "client":
+        schema = _checked({"schema": model}).schema_
+
+    def allows(value):
+        return any(accepts(driver, schema, f'{{"v":{x}}}') for x in (value, f'"{value}"'))
+
+    assert allows(good)
+    assert not any(map(allows, [bad, "$1", "NaN", "1e999"]))
+    for seed in range(25):
+        mask = driver.grammars.mask(text_of(schema))
+        model.model_validate_json(walk(driver.engine.vocabulary, mask, random.Random(seed).choice))
 
 
 @pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 0.5")])

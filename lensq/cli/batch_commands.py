@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lensq.cli.ending import end, explained
+from lensq.cli.ending import end, explained, interrupt_on_kill
 from lensq.cli.options import ApiKey, OutputFile, Overwrite
+from lensq.cli.strict import StrictCommand
 
 if TYPE_CHECKING:
     from lensq.client import Client
@@ -21,7 +22,7 @@ Id = Annotated[str, typer.Argument(metavar="ID")]
 IdOrNewest = Annotated[str | None, typer.Argument(metavar="[ID]", help="Default: the newest.")]
 
 
-@app.command("list")
+@app.command("list", cls=StrictCommand)
 def list_batches(
     limit: Annotated[int, typer.Option(min=1)] = 20,
     as_json: Annotated[bool, typer.Option("--json", help="A line of JSON for each.")] = False,
@@ -35,7 +36,7 @@ def list_batches(
         show_list(client, limit, as_json)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def watch(batch_id: IdOrNewest = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Show a batch's progress until it ends. Ctrl-C leaves it running."""
     with _connected(url, api_key) as client:
@@ -44,7 +45,7 @@ def watch(batch_id: IdOrNewest = None, url: Url = None, api_key: ApiKey = None) 
         end(batches.watch(batches.find(client, batch_id)))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def results(
     batch_id: IdOrNewest = None,
     output: OutputFile = None,
@@ -61,21 +62,21 @@ def results(
         end(write_results(find(client, batch_id), output, overwrite, failed, not so_far))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def cancel(batch_id: Id, url: Url = None, api_key: ApiKey = None) -> None:
     """Stop a batch, and keep what is done."""
     with _connected(url, api_key) as client:
         typer.echo(f"{batch_id} is {client.batch(batch_id).cancel().status}", err=True)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def retry(batch_id: Id, url: Url = None, api_key: ApiKey = None) -> None:
     """Start a batch of another's failed rows, and print its id."""
     with _connected(url, api_key) as client:
         typer.echo(client.batch(batch_id).retry().id)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def delete(batch_id: Id, url: Url = None, api_key: ApiKey = None) -> None:
     """Stop a batch, and remove its rows and results."""
     with _connected(url, api_key) as client:
@@ -87,5 +88,6 @@ def _connected(url: str | None, api_key: str | None) -> Iterator["Client"]:
     with explained():
         from lensq.client import Client
 
+        interrupt_on_kill()
         with Client(url, api_key) as client:
             yield client

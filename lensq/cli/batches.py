@@ -68,9 +68,10 @@ def write_results(
                 spool.write(result.model_dump_json().encode() + b"\n")
             spool.seek(0)
             results = map(ResultLine.model_validate_json, spool)
-        with output.open(Progress(0, quiet=True), columns) as lines:
+        with output.open(progress := Progress(0, quiet=True), columns) as lines:
             for result in results:
                 lines.write(result.as_answer(), resumed=False)
+    progress.warn()
     return _report(batch.state)
 
 

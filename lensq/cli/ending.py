@@ -1,6 +1,7 @@
 """How a command ends: its exit code, and a message in place of a traceback."""
 
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,6 +15,11 @@ SOME_FAILED, COULD_NOT_RUN, INTERRUPTED, READER_LEFT = 1, 2, 130, 141
 
 def end(all_well: bool) -> NoReturn:
     raise typer.Exit(0 if all_well else SOME_FAILED)
+
+
+def interrupt_on_kill() -> None:
+    """SIGTERM acts as Ctrl-C does, also in a script's background job, which ignores SIGINT."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lensq.cli import batch_commands
-from lensq.cli.ending import end, explained
+from lensq.cli.ending import end, explained, interrupt_on_kill
 from lensq.cli.options import (
     ApiKey,
     DataDir,
@@ -21,6 +21,7 @@ from lensq.cli.options import (
     Port,
     Quantize,
 )
+from lensq.cli.strict import StrictCommand
 
 app = typer.Typer(
     help="Run vision-language models over images, in bulk.",
@@ -34,7 +35,25 @@ app.add_typer(batch_commands.app, name="batches", no_args_is_help=True)
 DetailName = StrEnum("DetailName", ["low", "auto", "high"])
 
 
-@app.command()
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"lensq {version('lensq')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(cls=StrictCommand)
 def run(
     inputs: Annotated[
         list[str], typer.Argument(help="Images, PDFs, folders or s3:// prefixes; or one .jsonl.")
@@ -47,9 +66,24 @@ def run(
         list[str] | None, typer.Option("--label", help="One for each answer that is allowed.")
     ] = None,
     detail: Annotated[DetailName | None, typer.Option(help="low is one tile.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="Default: 1024.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Default: 8192, or what the context leaves.")
+    ] = None,
     max_pixels: Annotated[
         int | None, typer.Option(min=1, help="Shrink larger images to this area. Qwen only.")
+    ] = None,
+    format_hint: Annotated[
+        bool | None,
+        typer.Option(help="Tell the model the labels, or the schema's fields. Default: on."),
+    ] = None,
+    skip_special_tokens: Annotated[
+        bool, typer.Option("--skip-special-tokens", help="Drop markup tokens from the text.")
+    ] = False,
+    chat_template_kwargs: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Such as {"enable_thinking": false}.')
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="1 is none. Default: the checkpoint's.")
     ] = None,
     sample: Annotated[
         int | None, typer.Option(min=1, help="Try only this many, and estimate the whole.")
@@ -71,16 +105,21 @@ def run(
         from lensq.client import Client
         from lensq.infra.settings import default_data_dir
 
+        interrupt_on_kill()
         settings = read_settings()
         # As the worker's own limit too, so that no memory is kept for larger images.
         settings.max_pixels = max_pixels = max_pixels or (None if url else settings.max_pixels)
         recipe = read_recipe(
             schema,
+            chat_template_kwargs,
             prompt=prompt,
             labels=labels,
             detail=detail and detail.value,
             max_tokens=max_tokens,
             max_pixels=max_pixels,
+            format_hint=False if format_hint is False else None,  # on is the same as not given
+            skip_special_tokens=skip_special_tokens or None,
+            repetition_penalty=repetition_penalty,
         )
         work = Run(inputs, recipe, data_dir or default_data_dir(), output, overwrite, sample)
         if url == "" or (url is None and api_key):
@@ -97,7 +136,7 @@ def run(
     end(all_well=not failed)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def up(
     port: Port = 8000,
     host: Host = "127.0.0.1",
@@ -117,7 +156,7 @@ def up(
         run_all(settings, choice, host, port, data_dir)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def api(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Serve the HTTP API."""
     with explained():
@@ -126,7 +165,7 @@ def api(port: Port = 8000, host: Host = "127.0.0.1") -> None:
         run_api(host, port)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def worker(
     model: Model = None,
     dtype: Dtype = DtypeName.auto,
@@ -140,7 +179,7 @@ def worker(
         run_worker(model, device, dtype.value, quantize and quantize.value)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def tasks() -> None:
     """Plan and finish batches, send webhooks, watch folders, and recover lost work."""
     with explained():

@@ -8,6 +8,19 @@ import typer
 
 DtypeName = StrEnum("DtypeName", ["auto", "float32", "bfloat16", "float16"])
 QuantizeName = StrEnum("QuantizeName", ["int8", "fp8"])
+OUTPUT_SUFFIXES = ("", ".jsonl", ".ndjson", ".csv")  # none, as in /dev/stdout, is JSON Lines
+
+
+def _output_path(name: str) -> Path | None:
+    """It takes the text as typed, since a `Path` drops the slash that ends a folder's name."""
+    if "://" in name:
+        raise typer.BadParameter(f"{name} is a URL; -o takes a local file, such as answers.csv")
+    if name.rpartition("/")[2] in ("", ".", "..") or Path(name).is_dir():
+        raise typer.BadParameter(f"{name} is a folder; -o takes a file, such as answers.csv")
+    if (suffix := Path(name).suffix).lower() not in OUTPUT_SUFFIXES:
+        raise typer.BadParameter(f"lensq does not write {suffix}; name a .jsonl or a .csv")
+    return None if name == "-" else Path(name)
+
 
 Model = Annotated[
     str | None,
@@ -27,7 +40,13 @@ Port = Annotated[int, typer.Option(min=1, max=65535)]
 ApiKey = Annotated[str | None, typer.Option(help="The server's key. Default: LENSQ_API_KEY.")]
 OutputFile = Annotated[
     Path | None,
-    typer.Option("--output", "-o", help="JSON Lines, or a .csv. Default: standard output."),
+    typer.Option(
+        "--output",
+        "-o",
+        parser=_output_path,
+        metavar="FILE",
+        help="A .jsonl or a .csv. Default: JSON Lines on standard output.",
+    ),
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an output that has other answers.")

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
@@ -25,9 +26,14 @@ class Lines:
     """The file is opened for the first line, so a run that gives none replaces nothing."""
 
     def __init__(
-        self, open_file: Callable[[], TextIO], progress: Progress, columns: Columns | None = None
+        self,
+        open_file: Callable[[], TextIO],
+        progress: Progress,
+        columns: Columns | None = None,
+        on_new_fingerprint: Callable[[set[str]], None] = lambda _: None,
     ) -> None:
         self._open_file, self._columns = open_file, columns
+        self._on_new_fingerprint = on_new_fingerprint
         self._progress, self._lock = progress, threading.Lock()
         self._opened: tuple[TextIO, spreadsheet.Spreadsheet | None] | None = None
 
@@ -44,6 +50,9 @@ class Lines:
     def write(self, line: AnswerLine, resumed: bool) -> None:
         with self._lock:
             file, sheet = self.begin()
+            seen = self._progress.fingerprints
+            if line.system_fingerprint and line.system_fingerprint not in seen:
+                self._on_new_fingerprint({*seen, line.system_fingerprint})
             with self._progress.status.hidden(file):
                 if sheet:
                     sheet.write(line)
@@ -55,10 +64,10 @@ class Lines:
 
 @dataclass(frozen=True)
 class Output:
-    """A hidden file beside it holds a digest of what its results answer."""
+    """A hidden file beside it holds a digest of the question, and its answers' fingerprints."""
 
     path: Path | None  # None is standard output
-    question: str  # all that must be the same for a run to count as the same
+    question: str  # all that must be the same for a run to count as the same, but for the model
     overwrite: bool
 
     @staticmethod
@@ -71,37 +80,36 @@ class Output:
             return
         if path.is_dir() or not path.parent.is_dir():
             raise CommandError(f"cannot write {path}: name a file in a folder that exists")
-        if not (path.is_file() and path.stat().st_size):
-            return
-        try:
-            with path.open(encoding=spreadsheet.ENCODING, newline="") as file:
-                answered = set((spreadsheet.answered_in if self.is_csv else _answered_in)(file))
-        except ValueError:  # `lensq run -o *.jpg` must not write over a photo
-            raise CommandError(
-                f"{path} is not an earlier output; remove it or name another"
-            ) from None
-        if answered and not self.overwrite:
-            if not (_note_of(path).is_file() and _note_of(path).read_text() == self._digest):
-                raise CommandError(f"{path} has answers to another prompt, model or run; {CHOICES}")
+        if (answered := set(self._answered(path))) and not self.overwrite:
+            if _read_note(path)[:1] != [self._digest]:
+                raise CommandError(
+                    f"{path} has answers to another prompt, model or run, "
+                    f"or from another version of lensq; {CHOICES}"
+                )
             spell: Callable[[str], str] = _as_cell if self.is_csv else str
             if inputs is not None and (lost := answered - set(map(spell, inputs))):
                 raise CommandError(
                     f"{path} has an answer for {min(lost)}, not in this run; {CHOICES}"
                 )
-        say(f"Replacing the earlier lines of {path}")
 
     @contextmanager
-    def open(self, progress: Progress, columns: Columns) -> Iterator[Lines]:
+    def open(
+        self, progress: Progress, columns: Columns, fingerprint: str | None = None
+    ) -> Iterator[Lines]:
+        """Once the model is known: answers that have another `fingerprint` will not come again."""
         if (path := self.path) is None:
             yield Lines(lambda: sys.stdout, progress)
             return
         encoding = spreadsheet.ENCODING if self.is_csv else "utf-8"
 
+        def note(fingerprints: set[str]) -> None:
+            if path.is_file() and not path.is_relative_to("/dev"):
+                _note_of(path).write_text(" ".join([self._digest, *sorted(fingerprints)]))
+
         def replace() -> TextIO:
             file = path.open("w", encoding=encoding, errors="backslashreplace", newline="")
             stack.enter_context(file)
-            if path.is_file() and not path.is_relative_to("/dev"):
-                _note_of(path).write_text(self._digest)
+            note({fingerprint} if fingerprint else set())
             return file
 
         with path.open("a") as lock, ExitStack() as stack:
@@ -109,8 +117,27 @@ class Output:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise CommandError(f"another run is writing {path}") from None
-            yield (lines := Lines(replace, progress, columns if self.is_csv else None))
+            is_other_model = fingerprint and _read_note(path)[1:] != [fingerprint]
+            if is_other_model and not self.overwrite and [*islice(self._answered(path), 1)]:
+                raise CommandError(
+                    f"{path} has answers from another model, dtype, quantization "
+                    f"or version of lensq; {CHOICES}"
+                )
+            if _has_content(path):
+                say(f"Replacing the earlier lines of {path}")
+            yield (lines := Lines(replace, progress, columns if self.is_csv else None, note))
             lines.begin()
+
+    def _answered(self, path: Path) -> Iterator[str]:
+        if not _has_content(path):
+            return
+        try:
+            with path.open(encoding=spreadsheet.ENCODING, newline="") as file:
+                yield from (spreadsheet.answered_in if self.is_csv else _answered_in)(file)
+        except ValueError:  # `lensq run -o *.csv` must not write over a user's table
+            raise CommandError(
+                f"{path} is not an earlier output; remove it or name another"
+            ) from None
 
     @property
     def is_csv(self) -> bool:
@@ -123,6 +150,14 @@ class Output:
 
 def _note_of(path: Path) -> Path:
     return path.parent / f".{path.name}.lensq"
+
+
+def _read_note(path: Path) -> list[str]:
+    return _note_of(path).read_text().split() if _note_of(path).is_file() else []
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
 def _as_cell(name: str) -> str:

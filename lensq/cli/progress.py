@@ -1,6 +1,7 @@
 """How far work is, on standard error: a bar in a terminal, and now and then a line in a log."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,12 +15,25 @@ from rich.table import Table
 from lensq.jobs.answer_lines import AnswerLine
 
 LINE_SECONDS = 10
+LOW_COVERAGE, MANY_ROWS = 0.5, 0.2  # of the model's probability; of the rows that have labels
+WHY_CUT_OFF: dict[str | None, str] = {
+    "max_tokens": "at the limit on tokens; raise --max-tokens, or a row's own max_tokens",
+    "repetition": "because the model was in a loop; try --repetition-penalty 1.1 or another prompt",
+    "context": (
+        "because the model's context or the KV cache was full, so --max-tokens would not help; "
+        "try --detail low, --max-pixels or a larger LENSQ_KV_CACHE_BYTES"
+    ),
+}
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 
 def say(text: str) -> None:
     console.print(text, soft_wrap=True)
+
+
+def say_skipped(count: int, example: str | None) -> None:
+    say(f"Skipped {count:,} hidden, system or deleted files or folders, such as {example}")
 
 
 def duration(seconds: float) -> str:
@@ -71,7 +85,10 @@ class Progress:
 
     def __init__(self, total: int, quiet: bool = False) -> None:
         self.done = self.failed = self.prompt_tokens = self.answer_tokens = 0
-        self._total, self._resumed, self._cut_off, self._unit = total, 0, 0, "files"
+        self.fingerprints = set[str]()
+        self._total, self._resumed, self._unit = total, 0, "files"
+        self._cut_off = Counter[str | None]()  # by length_reason
+        self._labelled = self._low_coverage = 0
         self._started = self._counted = time.monotonic()
         self._first_error: AnswerLine | None = None
         self.status = Status(self._standing, quiet)
@@ -86,7 +103,26 @@ class Progress:
         rest = "" if self.done == self._total else "; run the same command again to resume"
         say(f"{self._counts()} in {duration(time.monotonic() - self._started)}{rest}")
         if (line := self._first_error) and line.error:
-            say(f"The first to fail was {line.input!r}: {line.error.message}")
+            name = f"line {line.line}" if line.input is None else repr(line.input)
+            say(f"The first to fail was {name}: {line.error.message}")
+        self.warn()
+
+    def warn(self) -> None:
+        """Say what makes the answers doubtful, if anything does."""
+        for reason, rows in self._cut_off.most_common():
+            if reason in WHY_CUT_OFF:
+                say(f"{rows:,} cut off {WHY_CUT_OFF[reason]}")
+        if self._low_coverage and self._low_coverage / self._labelled >= MANY_ROWS:
+            say(
+                f"label_coverage is below {LOW_COVERAGE} on {self._low_coverage:,} of "
+                f"{self._labelled:,} rows: the labels may not fit the question or the pictures"
+            )
+        if len(self.fingerprints) > 1:
+            say(
+                "The server's workers changed during the run or differ from each other, so the "
+                f"answers mix {len(self.fingerprints)} models, dtypes or quantizations. "
+                "Once they all agree, run it again with --overwrite"
+            )
 
     def start_clock(self) -> None:
         """Until the first answer it may be started anew, so that waiting is no part of the rate."""
@@ -106,7 +142,13 @@ class Progress:
             self.failed += 1
             self._first_error = self._first_error or line
         self.done += 1
-        self._cut_off += line.finish_reason == "length"
+        if line.length_reason or line.finish_reason == "length":
+            self._cut_off[line.length_reason] += 1
+        if line.label_coverage is not None:
+            self._labelled += 1
+            self._low_coverage += line.label_coverage < LOW_COVERAGE
+        if line.system_fingerprint:
+            self.fingerprints.add(line.system_fingerprint)
         self._resumed += resumed
         self._counted = time.monotonic()
         self.status.update()
@@ -128,6 +170,6 @@ class Progress:
         parts = [f"{self.done:,}/{self._total:,} {self._unit}"]
         parts += [f"{self._resumed:,} from an earlier run"] if self._resumed else []
         parts += [f"{self.failed:,} failed"] if self.failed else []
-        parts += [f"{self._cut_off:,} cut off"] if self._cut_off else []
+        parts += [f"{self._cut_off.total():,} cut off"] if self._cut_off else []
         parts += [f"{rate:.3g} {self._unit}/s"] if (rate := self.rate()) else []
         return ", ".join(parts)

@@ -1,12 +1,12 @@
 """`lensq run --url`: have a server answer, as batches that outlive this command.
 
 `runs/<digest>` is a note of the batch that one part of an unfinished run started, so that the same
-command can follow it again: its id, and then as JSON the key of each row's file, by `custom_id`.
+command can follow it again. It is a `_Note`.
 """
 
 import hashlib
-import json
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,8 +14,11 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from lensq.cli.progress import Progress, say
-from lensq.client import Batch, Client, RefusedError
+from PIL import Image
+from pydantic import BaseModel
+
+from lensq.cli.progress import Progress, say, say_skipped
+from lensq.client import Batch, Client, FailedError, Job, LensqError, RefusedError
 from lensq.client.batch import OnProgress
 from lensq.client.client import Inputs
 from lensq.client.images import name_of
@@ -26,7 +29,7 @@ from lensq.jobs.bulk import view
 from lensq.jobs.bulk.order import is_jsonl
 from lensq.jobs.bulk.result_lines import ResultLine
 from lensq.jobs.completion import ChatCompletion
-from lensq.jobs.errors import JobError, Problem
+from lensq.jobs.errors import JobError
 from lensq.jobs.grants import is_s3
 from lensq.jobs.inputs import Input
 from lensq.jobs.kept import Kept, Report
@@ -35,6 +38,13 @@ from lensq.jobs.recipe import Recipe
 RUNS = "runs"
 BATCH_BYTES = 192 * 2**20  # so that the server starts on some files while the rest are sent
 TITLE_CHARACTERS = 200
+PROBE_SECONDS = 3  # after which the user is told what the run waits for
+
+
+class _Note(BaseModel):
+    batch_id: str
+    fingerprint: str  # the server's, when the batch was started
+    keys: dict[str, str]  # of each row's file, by `custom_id`
 
 
 @dataclass(frozen=True)
@@ -43,13 +53,53 @@ class _Started:
     keys: dict[str, str]
 
 
+def fingerprint_of(client: Client, model: str) -> str:
+    """The `system_fingerprint` that the server answers with now, from a job of one token.
+
+    Only a live worker knows it. A stopped worker's last report may be the old model's, and a job,
+    unlike a question to the API, also wakes a service that has scaled to zero.
+    """
+    job = client.submit(Image.new("RGB", (64, 64)), model=model, detail="low", max_tokens=1)
+    try:
+        try:
+            answer = job.wait(PROBE_SECONDS)
+        except TimeoutError:
+            _say_waiting(model)
+            answer = job.wait()
+    finally:
+        _delete_soon(job)
+    # An older server sends none, so none of its answers is cached.
+    return answer.system_fingerprint or hashlib.sha256(f"{client.url} {model}".encode()).hexdigest()
+
+
+def _delete_soon(job: Job) -> None:
+    """A server that is down must not hold up Ctrl-C for all of the client's retries."""
+
+    def delete() -> None:
+        with suppress(LensqError):
+            job.delete()
+
+    (thread := threading.Thread(target=delete, daemon=True)).start()
+    thread.join(PROBE_SECONDS)
+
+
+def _say_waiting(model: str | None) -> None:
+    say(f"Waiting for a worker for {model}; one may still be loading")
+
+
 class RemoteRun:
     def __init__(
-        self, client: Client, recipe: Recipe, store: Store, report: Report, progress: Progress
+        self,
+        client: Client,
+        recipe: Recipe,
+        fingerprint: str,
+        store: Store,
+        report: Report,
+        progress: Progress,
     ) -> None:
         self._client, self._recipe, self._store = client, recipe, store
-        self._report, self._progress = report, progress
-        self._kept = Kept(store, f"{client.url} {recipe.model} {recipe.question}")
+        self._report, self._progress, self._fingerprint = report, progress, fingerprint
+        self._kept = Kept(store, recipe.question, fingerprint)
         self._notes: list[str] = []
         self._names = defaultdict[str, list[str]](list)  # of the files still to do, by content
         self._is_waiting = False
@@ -99,9 +149,10 @@ class RemoteRun:
         place = self._kept.key_of(*(x.name.encode(errors="replace") for x in files[:1]), b"")
         parts = (f"{place} {number}" for number in count())
         for part in parts:
-            if not (files and (earlier := self._earlier(part))):
+            if not (files and self._store.get(self._note_of(part), first=1)):
                 break
-            self._follow_files(earlier)
+            if earlier := self._earlier(part):
+                self._follow_files(earlier)
         names = [name for some in self._names.values() for name in some]
         self._names.clear()
         started, unsent = [], filter(None, map(self._unsent, names))
@@ -113,14 +164,16 @@ class RemoteRun:
             self._follow_files(each)
 
     def _resume_or_note(self, key: str, name: str) -> None:
-        if (kept := self._kept.get(key)) is None:
+        """A document that lacks the answer for any page is sent whole."""
+        kept = self._kept.get(key)
+        pages: list[int | None] = [*range(1, kept.pages + 1)] if kept else []
+        found = {page: self._kept.get(key, page) for page in pages} or {None: kept}
+        results = {page: x.result for page, x in found.items() if x and x.result}
+        if len(results) < len(found):
             self._names[key].append(name)
             return
-        for page in range(1, kept.pages + 1) or [None]:
-            found = self._kept.get(key, page) if page else kept
-            assert found
-            assert found.result
-            self._write(name, page, found.result, resumed=True)
+        for page, result in results.items():
+            self._write(name, page, result, resumed=True)
 
     def _unsent(self, name: str) -> tuple[str, str, bytes] | None:
         """Its name, key and content, unless a file with the same content was sent."""
@@ -130,48 +183,55 @@ class RemoteRun:
         return (name, key, data) if len(self._names[key]) == 1 else None
 
     def _follow_files(self, started: _Started) -> None:
-        answered = defaultdict[str, list[bool]](list)
-        done: set[str] = set()
+        done: list[tuple[str, int | None]] = []
 
         def take(result: ResultLine) -> None:
             key, outcome = started.keys.get(name := str(result.name), name), result.outcome
             self._kept.keep(key, result.page, outcome)
-            if result.page:
-                answered[key].append(not isinstance(outcome, Problem))
             for name in self._names.get(key, ()):
                 self._write(name, result.page, outcome, resumed=False)
-            done.add(key)
+            done.append((key, result.page))
 
         for_each(take, self._follow(started.batch, lambda _: None), ahead=8)
-        for key in done:
+        for key, _ in done:
             self._names.pop(key, None)
-            if key in answered and all(answered[key]):
-                self._kept.keep_count(key, len(answered[key]))
+        for key, pages in Counter(key for key, page in done if page).items():
+            self._kept.keep_count(key, pages)
 
     def _follow(self, batch: Batch, on_progress: OnProgress) -> Iterator[ResultLine]:
         def look_at(state: view.Batch) -> None:
             on_progress(state)
             if state.workers == 0 and not self._is_waiting:
-                say(f"Waiting for a worker for {self._recipe.model}; one may still be loading")
+                _say_waiting(self._recipe.model)
             if self._is_waiting:
                 self._progress.start_clock()
             self._is_waiting = state.workers == 0
 
         yield from batch.lines(on_progress=look_at)
         if skipped := batch.state.skipped:
-            say(f"Skipped {skipped.count:,} hidden files, such as {skipped.example}")
+            say_skipped(skipped.count, skipped.example)
 
     def _earlier(self, part: str) -> _Started | None:
-        """Its batch from a run that was cut off, unless that one was stopped or is gone."""
-        self._notes.append(note := self._note_of(part))
-        with suppress(RefusedError):
-            if noted := self._store.get(note):
-                batch_id, _, keys = noted.decode().partition("\n")
-                batch = self._client.batch(batch_id)
-                if batch.state.status in ("validating", "in_progress", "completed"):
-                    say(f"Following {self._link(batch)}, which an earlier run started")
-                    return _Started(batch, json.loads(keys or "{}"))
+        """Its batch from an interrupted run, unless that is stopped, gone or another model's."""
+        self._notes.append(name := self._note_of(part))
+        if (noted := self._store.get(name)) is None:
+            return None
+        note = _Note.model_validate_json(noted)
+        with suppress(RefusedError, FailedError):
+            batch = self._client.batch(note.batch_id)
+            if batch.state.status not in ("validating", "in_progress", "completed"):
+                return None
+            if note.fingerprint == self._fingerprint and not self._has_other_answers(batch):
+                say(f"Following {self._link(batch)}, which an earlier run started")
+                return _Started(batch, note.keys)
+            batch.cancel()
+            say(f"The server's model has changed, so a new batch replaces {self._link(batch)}")
         return None
+
+    def _has_other_answers(self, batch: Batch) -> bool:
+        """Other workers may have come and gone since the batch was started."""
+        lines = (line.as_answer() for line in batch.lines(["output"], wait=False))
+        return any(line.system_fingerprint not in (None, self._fingerprint) for line in lines)
 
     def _start(self, part: str, title: str, inputs: Inputs, keys: dict[str, str]) -> _Started:
         """`keys` is complete once `inputs` have been read."""
@@ -180,8 +240,9 @@ class RemoteRun:
             named["prompt"] = self._recipe.prompt[:TITLE_CHARACTERS]
         recipe = self._recipe.model_dump(exclude_none=True)
         batch = self._client.submit_batch(inputs, metadata=named, **recipe)
-        self._notes.append(note := self._note_of(part))
-        self._store.put(note, f"{batch.id}\n{json.dumps(keys)}".encode())
+        self._notes.append(name := self._note_of(part))
+        note = _Note(batch_id=batch.id, fingerprint=self._fingerprint, keys=keys)
+        self._store.put(name, note.model_dump_json().encode())
         say(f"Started {self._link(batch)}\nIt runs on if this command is stopped")
         return _Started(batch, keys)
 
@@ -189,7 +250,8 @@ class RemoteRun:
         return f"{self._client.url}/#/{batch.id}"
 
     def _note_of(self, part: str) -> str:
-        return f"{RUNS}/{self._kept.key_of(part.encode())}"
+        where = f"{self._client.url} {self._recipe.model}"
+        return f"{RUNS}/{self._kept.key_of(where.encode(), part.encode())}"
 
     def _read(self, file: Input) -> bytes | None:
         try:

@@ -4,16 +4,17 @@ import asyncio
 import hashlib
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
+from lensq.cli.ending import interrupt_on_kill
 from lensq.cli.output import Output
-from lensq.cli.progress import Progress, say
-from lensq.cli.remote_run import RUNS, RemoteRun
+from lensq.cli.progress import Progress, say, say_skipped
+from lensq.cli.remote_run import RUNS, RemoteRun, fingerprint_of
 from lensq.cli.sample import estimate, sample_of, sample_path
 from lensq.cli.setup import CommandError
 from lensq.cli.spreadsheet import Columns
@@ -28,7 +29,7 @@ from lensq.jobs.bulk.sources import s3_parts
 from lensq.jobs.files import as_stream
 from lensq.jobs.grants import is_s3
 from lensq.jobs.image_sources import ImageSources
-from lensq.jobs.inputs import Finder, Input
+from lensq.jobs.inputs import Finder, Input, real_path
 from lensq.jobs.kept import ANSWERS, Report
 from lensq.jobs.recipe import Recipe
 from lensq.jobs.schema_trial import try_schema
@@ -60,18 +61,15 @@ class Run:
         if (
             self._is_jsonl
             and self.output
-            and self.output.resolve() == Path(self.names[0]).resolve()
+            and real_path(self.output) == real_path(Path(self.names[0]))
         ):
             raise CommandError("the output must be another file than the input")
-        if self.output and self.output.is_dir():
-            raise CommandError(f"{self.output} is a folder; -o takes a file, such as answers.csv")
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
     def here(self, choice: ModelChoice, settings: Settings) -> int:
         try_schema(self.recipe)
         if os.environ.get("LENSQ_URL"):
             say('This runs here, though LENSQ_URL is set; add --url "$LENSQ_URL" for the server')
-        output = self._output(" ".join(filter(None, [choice.model, choice.dtype, choice.quantize])))
+        output = self._output([])
         with ExitStack() as stack:
             inputs: Iterable[Input | BatchRow]
             if self._is_jsonl:
@@ -88,14 +86,15 @@ class Run:
                 """Only now is an earlier output replaced, since its lines are about to come."""
                 rounded = f", quantized to {choice.quantize}" if choice.quantize else ""
                 say(f"Running on {loaded.device} in {loaded.dtype}{rounded}")
-                lines = stack.enter_context(output.open(progress, Columns.of(self.recipe)))
+                columns = Columns.of(self.recipe)
+                lines = stack.enter_context(output.open(progress, columns, loaded.fingerprint))
                 stack.enter_context(progress)
                 return lines
 
             sources = ImageSources(settings.model_copy(update={"tenants": None}), LOCAL_TENANT)
             run = LocalRun(self.recipe, choice, sources, FolderStore(self.data_dir))
             say(f"Loading {choice.model}")
-            asyncio.run(run.answer(self._chosen(inputs, total), on_loaded))
+            _run_until_killed(run.answer(self._chosen(inputs, total), on_loaded))
         return self._sum_up(progress, total, output)
 
     def on(self, client: Client, model: str | None) -> int:
@@ -108,11 +107,13 @@ class Run:
         recipe = self.recipe.model_copy(update={"model": client.model(model)})
         local = [name for name in self.names if name not in wholes]
         files = self._files(local) if local else []
-        output = self._output(f"{client.url} {recipe.model} {wholes and self.names}")
+        output = self._output(self.names if any(map(is_s3, wholes)) else [])
         output.check(None if wholes else [file.name for file in files])
         title = ", ".join(local) + (" (sample)" if self.sample else "")
-        with output.open(progress := Progress(0), Columns.of(recipe)) as lines, progress:
-            run = RemoteRun(client, recipe, FolderStore(self.data_dir), lines, progress)
+        fingerprint, progress = fingerprint_of(client, str(recipe.model)), Progress(0)
+        with output.open(progress, Columns.of(recipe), fingerprint) as lines, progress:
+            store = FolderStore(self.data_dir)
+            run = RemoteRun(client, recipe, fingerprint, store, lines, progress)
             run.answer(wholes, [*self._chosen(files, len(files))], title)
         return self._sum_up(progress, len(files), output)
 
@@ -130,8 +131,9 @@ class Run:
     def _is_jsonl(self) -> bool:
         return is_jsonl(self.names[0])
 
-    def _output(self, model: str) -> Output:
-        question = f"{model} {self.recipe.question} {Path.cwd()}"
+    def _output(self, unlisted: list[str]) -> Output:
+        """`unlisted` are the inputs, if the files in them are not known here."""
+        question = f"{unlisted} {self.recipe.question} {Path.cwd()}"
         if self._is_jsonl and is_s3(name := self.names[0]):
             question += name
         elif self._is_jsonl:
@@ -148,7 +150,7 @@ class Run:
         finder = Finder(own)
         files = finder.find(names)
         if skipped := finder.skipped:
-            say(f"Skipped {len(skipped):,} hidden or system files, such as {skipped[0]}")
+            say_skipped(len(skipped), skipped[0])
         if not files:
             raise CommandError(f"there are no files in {', '.join(names)}")
         return files
@@ -163,7 +165,26 @@ class Run:
         if not ordering.rows:
             raise CommandError(f"there are no rows in {name}")
         if not uses_recipe and (unused := self.recipe.model_fields_set - {"max_pixels"}):
-            option = min(unused).strip("_").replace("_", "-")
+            spelled = {"labels": "label", "format_hint": "no-format-hint", "schema_": "schema"}
+            option = spelled.get(min(unused), min(unused).replace("_", "-"))
             raise CommandError(f"--{option} would do nothing: each row of {name} has its own body")
         chunks = chain(ordering.refused_chunks(), ordering.chunks())
         return map(BatchRow.model_validate_json, chain.from_iterable(chunks))
+
+
+def _run_until_killed(work: Coroutine[None, None, None]) -> None:
+    """SIGTERM cancels the work, as asyncio does on Ctrl-C, and then raises `KeyboardInterrupt`."""
+
+    async def cancellable() -> None:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))
+        try:
+            await work
+        finally:
+            interrupt_on_kill()
+
+    try:
+        asyncio.run(cancellable())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None

@@ -37,9 +37,16 @@ def read_settings() -> Settings:
         ) from None
 
 
-def read_recipe(schema: Path | None, **options: object) -> Recipe:
+def read_recipe(schema: Path | None, template_kwargs: str | None, **options: object) -> Recipe:
+    try:
+        if template_kwargs is not None:
+            options["chat_template_kwargs"] = from_json(template_kwargs.encode())
+    except ValueError as error:
+        raise CommandError(f"--chat-template-kwargs is not JSON: {error}") from None
     try:
         options["schema"] = schema and from_json(json_text(schema.read_bytes()))
+        if schema and options["schema"] is None:
+            raise ValueError("it is null")
     except (JobError, ValueError) as error:
         raise CommandError(f"{schema} is not a JSON schema: {error}") from None
     try:

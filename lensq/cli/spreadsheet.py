@@ -10,7 +10,8 @@ from lensq.jobs.answer_lines import AnswerLine
 from lensq.jobs.recipe import Recipe
 
 ENCODING = "utf-8-sig"  # Excel reads UTF-8 only after this mark
-FIRST, LAST = ["input", "page"], ["text", "finish_reason", "error"]
+FIRST, OUTCOME = ["input", "page"], ["text", "finish_reason", "error"]
+LAST = ["length_reason", "reasoning_content", "label_coverage"]  # the third only beside labels
 MOST_COLUMNS = 1000
 FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
@@ -38,16 +39,18 @@ class Columns:
 class Spreadsheet:
     def __init__(self, file: TextIO, columns: Columns) -> None:
         self._writer, self._columns = csv.writer(file), columns
-        names = [f"json.{x}" if x in FIRST + LAST else x for x in columns.fields]
+        self._last = LAST if columns.labels else LAST[:-1]
+        own = FIRST + OUTCOME + self._last
+        names = [f"json.{x}" if x in own else x for x in columns.fields]
         names += [f"labels.{x}" for x in columns.labels]
-        self._writer.writerow(map(cell, FIRST + names + LAST))
+        self._writer.writerow(map(cell, FIRST + names + OUTCOME + self._last))
 
     def write(self, line: AnswerLine) -> None:
         error = line.error and f"{line.error.code}: {line.error.message}"
         fields = [*map(_object_in(line).get, self._columns.fields)]
         fields += map((line.labels or {}).get, self._columns.labels)
         row = [line.input, line.page, *fields, line.text, line.finish_reason, error]
-        self._writer.writerow(map(cell, row))
+        self._writer.writerow(map(cell, row + [getattr(line, name) for name in self._last]))
 
 
 def cell(value: object) -> str:
@@ -62,9 +65,11 @@ def answered_in(file: TextIO) -> Iterator[str]:
     csv.field_size_limit(2**30)
     try:
         rows = csv.reader(file)
-        if (names := next(rows, []))[: len(FIRST)] + names[-len(LAST) :] != FIRST + LAST:
+        error = (names := next(rows, [])).index("error")
+        own = names[: len(FIRST)] + names[error + 1 - len(OUTCOME) :]
+        if own not in [FIRST + OUTCOME + last for last in ([], LAST[:-1], LAST)]:
             raise ValueError
-        yield from (row[0] for row in rows if len(row) == len(names) and not row[-1])
+        yield from (row[0] for row in rows if len(row) == len(names) and not row[error])
     except csv.Error as error:
         raise ValueError from error
 

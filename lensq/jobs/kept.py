@@ -27,34 +27,43 @@ class Report(Protocol):
 class KeptAnswer(BaseModel):
     format: Literal[1] = 1
     result: ChatCompletion | None = None
-    pages: int = 0  # in place of a result: all this many pages have their own
+    pages: int = 0  # in place of a result: it is a document of this many pages
 
 
 class Kept:
-    def __init__(self, store: Store, asked: str) -> None:
-        self._store, self._asked = store, hashlib.sha256(asked.encode()).digest()
+    """The same for a local run and for one on a server.
+
+    It finds only the answers that have `fingerprint`, and files each under the one that it has.
+    """
+
+    def __init__(self, store: Store, question: str, fingerprint: str) -> None:
+        self._store, self._fingerprint = store, fingerprint
+        self._question = hashlib.sha256(question.encode()).digest()
 
     def key_of(self, *contents: bytes) -> str:
-        digest = hashlib.sha256(self._asked)
+        digest = hashlib.sha256(self._question)
         for content in contents:
             digest.update(content if len(contents) == 1 else hashlib.sha256(content).digest())
         return digest.hexdigest()
 
     def get(self, key: str, page: int | None = None) -> KeptAnswer | None:
-        record = self._store.get(_path(key, page))
+        record = self._store.get(_path(self._fingerprint, key, page))
         return None if record is None else KeptAnswer.model_validate_json(record)
 
     def keep(self, key: str, page: int | None, outcome: Outcome) -> None:
-        """Errors are not kept, so the next run tries again."""
-        if isinstance(outcome, ChatCompletion):
-            self._write(_path(key, page), KeptAnswer(result=outcome))
+        """The next run tries an error again, and an answer that a worker had no more room for."""
+        if not (isinstance(outcome, ChatCompletion) and outcome.system_fingerprint):
+            return
+        if all(choice.length_reason != "context" for choice in outcome.choices):
+            self._write(_path(outcome.system_fingerprint, key, page), KeptAnswer(result=outcome))
 
     def keep_count(self, key: str, pages: int) -> None:
-        self._write(_path(key, None), KeptAnswer(pages=pages))
+        self._write(_path(self._fingerprint, key, None), KeptAnswer(pages=pages))
 
     def _write(self, path: str, answer: KeptAnswer) -> None:
         self._store.create(path, answer.model_dump_json().encode())
 
 
-def _path(key: str, page: int | None) -> str:
-    return f"{ANSWERS}/{key[:2]}/{key}" + (f"-{page}" if page else "")
+def _path(fingerprint: str, key: str, page: int | None) -> str:
+    name = hashlib.sha256(f"{fingerprint} {key}".encode()).hexdigest()
+    return f"{ANSWERS}/{name[:2]}/{name}" + (f"-{page}" if page else "")

@@ -32,10 +32,8 @@ class LocalRun:
     ) -> None:
         """Raises `WorkerError`, `StoreError`, or what the report raises."""
         async with open_pipeline(self.choice) as pipeline, asyncio.TaskGroup() as group:
-            loaded = pipeline.loaded
-            asked = [loaded.fingerprint, loaded.dtype, self.choice.quantize, self.recipe.question]
-            kept = Kept(self.store, " ".join(filter(None, asked)))
-            report = on_loaded(loaded)
+            kept = Kept(self.store, self.recipe.question, pipeline.loaded.fingerprint)
+            report = on_loaded(pipeline.loaded)
             items = (_Item(self, pipeline, kept, report, given) for given in inputs)
             await Feeder(pipeline).feed(items, group)
 
@@ -58,9 +56,12 @@ class _Item:
         return await self.pipeline.fetch(self._fetch, bulk=True)
 
     async def pages_to_do(self, count: int) -> list[int]:
+        def unanswered() -> list[int]:
+            self.kept.keep_count(self.key, count)  # a run on a server cannot count them itself
+            return [page for page in range(1, count + 1) if not self._resume(page)]
+
         self.report.expect(count - 1)
-        pages = range(1, count + 1)
-        return await self.pipeline.write(lambda: [x for x in pages if not self._resume(x)])
+        return await self.pipeline.write(unanswered)
 
     async def commit(self, outcome: Outcome, page: int | None) -> None:
         def commit() -> None:

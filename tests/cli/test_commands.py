@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 from lensq.cli import remote_run
 from lensq.cli.main import app
 from lensq.cli.sample import sample_of
+from lensq.infra.settings import LOCAL_TENANT
+from lensq.jobs.bulk.records import WORK
 from tests.client.service import FLAG, IDLE
 from tests.samples import Picture
 
@@ -110,6 +112,26 @@ def test_a_batch_is_listed_cancelled_watched_retried_and_deleted(lensq, client):
     assert (code, "`lensq batches list`" in err) == (2, True)
 
 
+def test_the_options_of_a_recipe_reach_the_server(lensq, run, client, service):
+    run += ["--sample", 1, "--max-tokens", 2, "--no-format-hint", "--skip-special-tokens"]
+    run += ["--chat-template-kwargs", '{"enable_thinking": false}', "--repetition-penalty", 1.5]
+    code, out, err = lensq(*run)
+    assert code == 0, err
+    assert json.loads(out)["length_reason"] == "max_tokens"
+    assert "1 cut off at the limit on tokens; raise --max-tokens" in err
+    work = service.store / WORK / LOCAL_TENANT / next(client.batches()).id
+    [chunk] = work.glob("*/chunks/0")
+    assert (
+        json.loads(chunk.read_text().splitlines()[0])["recipe"].items()
+        >= {
+            "format_hint": False,
+            "skip_special_tokens": True,
+            "chat_template_kwargs": {"enable_thinking": False},
+            "repetition_penalty": 1.5,
+        }.items()
+    )
+
+
 def test_a_command_that_cannot_run_says_what_to_do(lensq, service, run, monkeypatch):
     keyed = ["--url", service.keyed_url]
     for arguments, advice in [
@@ -121,7 +143,7 @@ def test_a_command_that_cannot_run_says_what_to_do(lensq, service, run, monkeypa
         ([*run, "--dtype", "float32"], "the server's workers choose"),
         ([*run, "--quantize", "int8"], "the server's workers choose"),
         (["run", "in", "--url", ""], "name the server"),
-        (["run", "in", "-o", "in/0.png"], "This runs here, though LENSQ_URL is set"),
+        (["run", "in", "-o", "missing/a.csv"], "This runs here, though LENSQ_URL is set"),
     ]:
         code, _, err = lensq(*arguments)
         assert (code, advice in err) == (2, True), err

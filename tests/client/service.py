@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import boto3
 import httpx2
@@ -30,6 +31,7 @@ class Service:
     url: str  # needs no key
     keyed_url: str  # a second API on the same store, with `TENANTS`
     hook_port: int
+    store: Path
 
 
 @pytest.fixture(scope="session")
@@ -64,4 +66,4 @@ def _start(stack, model, store):
     api = stack.enter_context(local_service("--dtype", "float32", env=env))
     with httpx2.Client(base_url=f"http://127.0.0.1:{port}") as keyed_api:
         wait_until_ready(keyed_api, keyed)
-    return Service(str(api.base_url), f"http://127.0.0.1:{port}", hook_port)
+    return Service(str(api.base_url), f"http://127.0.0.1:{port}", hook_port, store)

@@ -11,8 +11,10 @@ from typer.testing import CliRunner
 from lensq.cli import progress
 from lensq.cli.main import app
 from lensq.jobs.answer_lines import AnswerLine
+from lensq.jobs.errors import JobError
 from lensq.jobs.inputs import Finder
 from tests.bulk.driver import jsonl
+from tests.cli.background import in_background
 from tests.cli.instant import instant_env
 from tests.oracles import oracle
 from tests.samples import TOKENS, Picture, ask, data_url, for_api, reference
@@ -35,7 +37,7 @@ def lines_of(text):
 
 def expected_text(model, picture, prompt):
     token_ids = reference(model, ask(picture, prompt)).token_ids
-    return oracle(model).processor.decode(token_ids, skip_special_tokens=True)
+    return oracle(model).processor.decode(token_ids)
 
 
 def test_each_file_gets_its_answer_or_its_own_error_and_a_rerun_does_only_what_changed(
@@ -113,7 +115,7 @@ def test_an_interrupted_run_keeps_what_finished_leaves_no_process_and_resumes(tm
     assert (code, len(lines := lines_of(out))) == (0, 150)
     assert {name: lines[name] for name in kept} == kept
     arguments += ["--quantize", "int8"]
-    assert "another prompt, model or run" in lensq(*arguments, "-o", output, env=env)[2]
+    assert "another model, dtype, quantization" in lensq(*arguments, "-o", output, env=env)[2]
     [(name, line)] = lines_of(lensq(*arguments, "--sample", 1, env=env)[1]).items()
     assert line["text"] != lines[name]["text"]
 
@@ -125,6 +127,7 @@ def test_a_run_that_cannot_start_says_why_and_spoils_no_file(tiny, tmp_path, opt
     (earlier := tmp_path / "out.jsonl").write_text(line)
     (theirs := tmp_path / "pairs.jsonl").write_text('{"input": "a", "output": "b"}\n')
     (typo := tmp_path / "typo.json").write_text('{"type": "OBJECT"}')
+    (wide := tmp_path / "wide.jsonl").write_text("{}\n{}\n", "utf-16")
     (empty := tmp_path / "empty").mkdir()
     broken = shutil.copytree(tiny, tmp_path / "model", ignore=lambda *_: ["tokenizer.json"])
     for arguments, cause in [
@@ -134,16 +137,23 @@ def test_a_run_that_cannot_start_says_why_and_spoils_no_file(tiny, tmp_path, opt
         ([photo, "--prompt", "\udcff"], "--prompt"),
         ([photo, "--max-pixels", 5000], "has no max_pixels"),
         ([photo, "-o", theirs], "not an earlier output"),
-        ([photo, "-o", photo], "not an earlier output"),
+        ([photo, "-o", photo], "does not write .png"),
         ([photo, "-o", earlier], "--overwrite"),
         ([photo, earlier], "is -o missing"),
         ([photo, "--schema", theirs.with_suffix(".json")], "No such file"),
         ([photo, "--schema", photo], "not a JSON schema"),
         ([photo, "--schema", typo], "Invalid type: OBJECT"),
+        ([photo, "--chat-template-kwargs", "{a}"], "--chat-template-kwargs is not JSON"),
+        ([photo, "--chat-template-kwargs", "[]"], "--chat-template-kwargs: "),
+        ([photo, "--repetition-penalty", 0], "--repetition-penalty: "),
+        ([photo, "--schema", wide], "save it as UTF-8"),
+        ([wide], "the file is not UTF-8 text"),
+        ([theirs, "--no-format-hint"], "--no-format-hint would do nothing"),
         ([theirs, "--prompt", "Hi"], "--prompt would do nothing"),
         ([photo, "-o", earlier, "--overwrite", "--model", broken], "could not be loaded: "),
     ]:
-        result = CliRunner().invoke(app, [*map(str, ["run", *options, *arguments])])
+        others = options[2:] if "--model" in arguments else options
+        result = CliRunner().invoke(app, [*map(str, ["run", *others, *arguments])])
         assert (result.exit_code, cause in result.stderr) == (2, True), result
     assert (photo.read_bytes(), earlier.read_text()) == (
         Picture(8, 8).png(),
@@ -155,11 +165,46 @@ def test_a_walk_ends_on_looping_links_and_passes_over_pipes(tmp_path):
     (tmp_path / "a.png").touch()
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "broken.png").symlink_to("nowhere")
+    (tmp_path / "self.png").symlink_to("self.png")
     os.mkfifo(tmp_path / "pipe")
-    finder = Finder([])
+    finder = Finder([tmp_path / "own" / "self.png"])
     found = finder.find([str(tmp_path), str(tmp_path / "a.png")])
-    assert [x.name for x in found] == [str(tmp_path / x) for x in ("a.png", "broken.png")]
+    assert [x.name for x in found] == [
+        str(tmp_path / x) for x in ("a.png", "broken.png", "self.png")
+    ]
     assert finder.skipped == [str(tmp_path / "pipe")]
+    with pytest.raises(JobError, match="symbolic links"):
+        found[2].read()
+
+
+def test_recycle_bins_and_snapshots_are_skipped_unless_they_are_named(tmp_path, s3, bucket):
+    bins = ["$RECYCLE.BIN", "$Recycle.Bin", "RECYCLER", "#recycle", "@Recycle", "#snapshot"]
+    bins += ["@Recently-Snapshot", "~snapshot", ".Trash-1000", "System Volume Information"]
+    own = ["recycled", "snapshots", "trash"]
+    for name in bins + own:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.png").touch()
+        s3.put_object(Bucket=bucket, Key=f"{name}/a.png", Body=b"")
+    for root in (tmp_path, f"s3://{bucket}"):
+        finder = Finder([])
+        assert [x.name for x in finder.find([str(root)])] == [f"{root}/{x}/a.png" for x in own]
+        assert len(finder.skipped) == len(bins)
+        assert len(Finder([]).find([f"{root}/#recycle"])) == 1
+
+
+def test_kill_stops_a_run_in_the_background_of_a_script_and_ctrl_c_does_not(tmp_path):
+    for n in range(200):
+        (tmp_path / f"{n}.png").write_bytes(Picture(8, 8, n).png())
+    (output := tmp_path / "out.jsonl").touch()
+    arguments = [*tmp_path.glob("*.png"), "--model", "instant-0.2", "--data-dir", tmp_path]
+    with in_background("run", *arguments, "-o", output, env=instant_env(tmp_path)) as run:
+        eventually(output.read_text)
+        run.send_signal(signal.SIGINT)
+        done = output.read_text().count("\n")
+        eventually(lambda: output.read_text().count("\n") > done + 2)
+        run.terminate()
+        assert "Traceback" not in run.communicate(timeout=20)[1]
+        assert run.returncode == 130
 
 
 def test_an_s3_name_is_a_folder_or_one_object_and_never_a_look_alike(s3, bucket):

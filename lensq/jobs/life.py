@@ -37,6 +37,8 @@ from lensq.jobs.webhooks import Webhooks
 log = logging.getLogger(__name__)
 
 EXPIRED = Problem(code="job_expired", message="no worker finished the job before its deadline")
+# Stored digests leave these values out, so a retry that names one must hash as if it did not.
+_NOT_HASHED = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
 
 class Jobs:
@@ -75,7 +77,9 @@ class Jobs:
         self.webhooks.check(tenant, request.webhook_url)
         metadata = dict(sorted(request.metadata.items()))
         canonical = request.model_copy(update={"metadata": metadata})
-        body = canonical.model_dump_json(exclude_defaults=True).encode()
+        hashed = body = canonical.model_dump_json(exclude_defaults=True).encode()
+        if left_out := {name for name, x in _NOT_HASHED.items() if getattr(request, name) == x}:
+            hashed = canonical.model_dump_json(exclude_defaults=True, exclude=left_out).encode()
         seed = f"{tenant}/{idempotency_key or secrets.token_hex(16)}"
         now = time.time()
         header = Header(
@@ -84,7 +88,7 @@ class Jobs:
             model=model,
             created_at=int(now),
             deadline=now + self.settings.deadline_seconds,
-            digest=hashlib.sha256(body).hexdigest(),
+            digest=hashlib.sha256(hashed).hexdigest(),
             metadata=metadata,
             webhook_url=request.webhook_url,
         )

@@ -1,5 +1,6 @@
 """`format_1.json` is a store with every kind of record. Never edit it; add another beside it."""
 
+import hashlib
 import json
 import time
 from pathlib import Path
@@ -9,9 +10,13 @@ import pytest
 from lensq.infra.settings import LOCAL_TENANT
 from lensq.jobs.bulk.life import Batches
 from lensq.jobs.bulk.order import Order
+from lensq.jobs.bulk.recipe_changes import digest_of
+from lensq.jobs.bulk.records import Source
 from lensq.jobs.bulk.repeats import Call
-from lensq.jobs.kept import Kept
+from lensq.jobs.kept import ANSWERS, Kept, KeptAnswer
+from lensq.jobs.recipe import Recipe
 from lensq.jobs.recovery import recover
+from lensq.jobs.request import ChatRequest
 from tests.bulk.driver import connect, lines, settle
 
 WRITTEN_AT = 1798900000
@@ -51,5 +56,40 @@ def test_its_files_webhooks_tombstones_and_kept_answers_open(jobs):
     assert [task.ticket for task in jobs.agenda.take("notify", 9)[0]] == [
         f"{LOCAL_TENANT}/{job.id}"
     ]
-    kept = Kept(jobs.store, "asked")
-    assert kept.get(kept.key_of(b"image")).result.choices[0].message.content == "kept"
+    [entry] = jobs.store.list(ANSWERS)
+    kept = KeptAnswer.model_validate_json(jobs.store.get(entry.key))
+    assert kept.result.choices[0].message.content == "kept"
+
+
+def test_its_kept_answers_are_not_used_again(jobs):
+    kept = Kept(jobs.store, "asked", "fp_1")
+    [entry] = jobs.store.list(ANSWERS)
+    assert entry.key.endswith(key := kept.key_of(b"image"))
+    assert kept.get(key) is None
+
+
+def test_a_recipe_keeps_the_digests_of_its_watched_folder_and_of_its_idempotency_key(jobs):
+    recipe = Recipe(prompt="P", labels=["a", "b"], max_tokens=5, output="s3://b/out")
+    assert digest_of(jobs, recipe) == "bcb57fe45171134a2433cac212714153"
+    source = Source(recipe=recipe).model_dump_json().encode()
+    assert hashlib.sha256(source).hexdigest()[:32] == "3b8f1c3f3201320e59ceb6a19c446b3d"
+
+
+@pytest.mark.parametrize(
+    ("given", "digest"),
+    [
+        ({}, "b3c0535fbc2bf15d"),
+        ({"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}, "b3c0535fbc2bf15d"),
+        (
+            {"top_p": 0.5, "top_k": -1, "max_tokens": 5, "repetition_penalty": 1.5},
+            "78d3306146e19df3",
+        ),
+        ({"labels": ["a", "b"]}, "d51557cead361721"),
+    ],
+)
+def test_a_request_keeps_the_digest_of_its_idempotency_key_and_runs_as_sent(jobs, given, digest):
+    request = ChatRequest(messages=[{"role": "user", "content": "Hi"}], **given)
+    job = jobs.submit(LOCAL_TENANT, request, "new key")
+    header, stored = jobs.start(f"{LOCAL_TENANT}/{job.id}")
+    assert header.digest.startswith(digest)
+    assert stored.model_dump() == request.model_dump()

@@ -26,7 +26,7 @@ from lensq.workers.model_choice import Loaded, ModelChoice
 STEP_SEQUENCES = 64
 
 
-def _build(messages: Iterable[Message]) -> Prompt:
+def _build(messages: Iterable[Message], _label_list: str, /, **_: object) -> Prompt:
     pictures = list[ImagePart]()
     for part in (part for message in messages for part in message.parts):
         if not isinstance(part, str):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import agreement, gpu, gpu_checks, throughput
+from benchmarks.accuracy import __main__ as accuracy
 from benchmarks.limit import Chip, least_seconds
 from benchmarks.workloads import Timing, require_same_tokens
 from examples.local_service import free_port
@@ -73,6 +74,15 @@ def test_float32_agrees_with_itself_and_a_spoiled_int8_does_not(tiny, monkeypatc
     right, spoiled = (row.split() for row in capsys.readouterr().out.splitlines()[2:])
     assert right[2:] == ["100.0%", "0.0000"]
     assert (spoiled[:2], float(spoiled[2][:-1]) < 90) == (["float32+int8", right[1]], True)
+
+
+def test_the_accuracy_command_scores_each_kind_of_task(real, monkeypatch, capsys):
+    options = ["--models", real, "--pictures", "2", "--tasks", "shape", "is it there", "parcel"]
+    monkeypatch.setattr(sys, "argv", ["accuracy", *options])
+    accuracy.main()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
+    assert [row[0] for row in rows] == ["classification", "yes/no", "extraction", "all"]
+    assert all(0 < float(row[1]) <= 100 and row[4] == "0.0" for row in rows), rows
 
 
 def test_sides_that_saw_different_tokens_are_not_compared():

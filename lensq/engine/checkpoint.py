@@ -136,14 +136,6 @@ class Checkpoint:
         tokens = listed if isinstance(listed, list) else [listed]
         return {*tokens, self.tokenizer.eos_token_id} - {None}
 
-    @property
-    def fingerprint(self) -> str:
-        """Differs whenever the files may: the hub's commit, or a folder's sizes and times."""
-        if not self._local:
-            return self.folder.name
-        files = sorted(path for path in self.folder.resolve().iterdir() if path.is_file())
-        return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
-
     def tensors(self) -> dict[str, Callable[[], Tensor]]:
         """A file is mapped for one tensor at a time, so its pages do not stay in our memory."""
         tensors: dict[str, Callable[[], Tensor]] = {}

@@ -12,7 +12,7 @@ from lensq.engine.encoder_cache import EncoderCache
 from lensq.engine.generation_config import GenerationConfig
 from lensq.engine.hardware import Hardware
 from lensq.engine.label_tree import tree_of
-from lensq.engine.labelling import Labelling
+from lensq.engine.labelling import Labelling, TwoReadings
 from lensq.engine.memory import count_blocks
 from lensq.engine.models.family import Family
 from lensq.engine.models.registry import family_of
@@ -80,7 +80,7 @@ class Engine:
         )
         self._config = family.decoder
         self._vocabulary = Vocabulary(checkpoint, family.end_tokens, family.decoder.vocabulary)
-        self._drafts: dict[str, Replies | Labelling] = {}
+        self._drafts: dict[str, Replies | Labelling | TwoReadings] = {}
         self._deltas: list[Delta] = []
         self._ended: list[Answer | Failure] = []
         self._unread: Unread | None = None
@@ -98,12 +98,15 @@ class Engine:
         """Raises `RequestError` unless the request could finish on an empty engine."""
         if request.id in self._drafts:
             raise ValueError(f"request {request.id} is already in the engine")
-        draft: Replies | Labelling
+        draft: Replies | Labelling | TwoReadings
         request, asked = self._generation_config.apply(request), request.sampling.max_tokens
         if request.labels:
-            depth = tree_of(request.labels, self._vocabulary).depth
+            depth = tree_of(request.labels, request.letters, self._vocabulary).depth
             free = self._free_after(request, depth, "the longest label has") - depth
-            draft = Labelling(request, _room(asked, free), self._vocabulary)
+            if unlisted := request.prompt.unlisted:
+                draft = TwoReadings(request, unlisted, _room(asked, free), self._vocabulary)
+            else:
+                draft = Labelling(request, _room(asked, free), self._vocabulary)
         else:
             room = _room(asked, self._free_after(request, asked, "max_tokens is"))
             # A stretch of several tokens would take the whole step off its CUDA graph.

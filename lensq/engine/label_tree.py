@@ -2,7 +2,8 @@
 
 An answer means a label if it begins with the label, in any usual case, and the phrase ends there:
 at an end token, a line break or a punctuation mark. So "Yes, there is" means `yes`, while "catfish"
-and "cat food" do not mean `cat`. An answer that fits two labels means the longer one.
+and "cat food" do not mean `cat`. An answer that fits two labels means the longer one. In
+multiple choice, a label's letter means it too.
 """
 
 import re
@@ -14,7 +15,16 @@ from lensq.engine.request import RequestError
 from lensq.engine.steering import TokenSet
 from lensq.engine.vocabulary import Vocabulary
 
-LEAD_INS = ("**", '"', "A ", "An ", "a ", "an ")  # that do not change what an answer means
+LEAD_INS = (
+    "**",
+    '"',
+    "Answer: ",
+    "A ",
+    "An ",
+    "a ",
+    "an ",
+)  # that do not change what an answer means
+LETTER_LEAD_INS = ("**", "(", "Answer: ", "The answer is ")
 NUMBER_MARKS = ".,:"  # "3.5" does not mean 3
 
 _PHRASE_END = re.compile(r' *[\r\n,;!)\]"”*—。，！、；：）]|[.:](?!\w)| +[.:(-]')  # noqa: RUF001
@@ -29,7 +39,7 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)
     ends: TokenSet | None = None
     label: int | None = None  # with `ends`, None stands for a longer number, which is no label
-    leads_to: set[int] = field(default_factory=set)  # labels, spelled with no lead-in
+    leads_to: set[int] = field(default_factory=set)  # labels, in an expected spelling
 
     def path(self, tokens: list[int]) -> list["Node"]:
         """The nodes along these tokens, which are added where they are new."""
@@ -49,16 +59,16 @@ class LabelTree:
 
 
 @lru_cache(maxsize=32)  # the rows of a batch repeat one list
-def tree_of(labels: tuple[str, ...], vocabulary: Vocabulary) -> LabelTree:
-    for label in labels:
-        if vocabulary.say(vocabulary.tokens_of(label), skip_special=True) != label.encode():
-            raise RequestError("invalid_request", f"this model cannot spell the label {label!r}")
+def tree_of(labels: tuple[str, ...], letters: str, vocabulary: Vocabulary) -> LabelTree:
+    for name in labels:
+        if vocabulary.say(vocabulary.tokens_of(name), skip_special=True) != name.encode():
+            raise RequestError("invalid_request", f"this model cannot spell the label {name!r}")
     root, depth, shortest = Node(), 0, dict[int, int]()
-    for text, (label, is_plain) in _spellings(labels).items():
+    for text, (label, is_expected) in _spellings(labels, letters).items():
         for spaced in (text, f" {text}"):
             *_, last = path = root.path(vocabulary.tokens_of(spaced))
             last.label, last.ends = label, _matching(_PHRASE_END, vocabulary, vocabulary.controls)
-            for node in path if is_plain else ():
+            for node in path if is_expected else ():
                 node.leads_to.add(label)
             shortest[label] = min(len(path), shortest.get(label, len(path)))
             for mark in NUMBER_MARKS if text[-1].isdigit() else ():
@@ -68,8 +78,8 @@ def tree_of(labels: tuple[str, ...], vocabulary: Vocabulary) -> LabelTree:
     return LabelTree(root, depth, max(shortest.values()))
 
 
-def _spellings(labels: tuple[str, ...]) -> dict[str, tuple[int, bool]]:
-    """From each text to the label that it means, and whether it has no lead-in.
+def _spellings(labels: tuple[str, ...], letters: str) -> dict[str, tuple[int, bool]]:
+    """From each text to the label that it means, and whether it is the expected way to say it.
 
     Labels that differ only in case or a final stop, such as `US` and `us`, are taken as given.
     """
@@ -81,7 +91,9 @@ def _spellings(labels: tuple[str, ...]) -> dict[str, tuple[int, bool]]:
         for text in (_cases(core) if rivals[core.casefold()] == 1 else [label])
     }
     led_in = {lead + text: (index, False) for lead in LEAD_INS for text, index in plain.items()}
-    return led_in | {text: (index, True) for text, index in plain.items()}
+    spelled = led_in | {text: (index, not letters) for text, index in plain.items()}
+    leads = ("", *LETTER_LEAD_INS)
+    return spelled | {lead + x: (n, not lead) for lead in leads for n, x in enumerate(letters)}
 
 
 def _cases(text: str) -> list[str]:

@@ -6,17 +6,19 @@ likeliest spelling is followed to its end, and any other for as long as its odds
 """
 
 import math
+from collections import ChainMap
 from dataclasses import dataclass, replace
 
 from lensq.engine.label_tree import Node, tree_of
 from lensq.engine.reply import Reply, Room
-from lensq.engine.request import Answer, Delta, Request, RequestError, Sampling
+from lensq.engine.request import Answer, Delta, Prompt, Request, RequestError, Sampling
 from lensq.engine.sampler import Choice
 from lensq.engine.sequence import Sequence
 from lensq.engine.steering import Steering
 from lensq.engine.vocabulary import Vocabulary
 
 NEGLIGIBLE = 1e-4  # as a share of the probability that the labels hold together
+FLOOR = 0.01  # so the question without its list can shift a label's odds 100-fold at most
 _LEAST = 1e-300  # so that a long and unlikely label does not round to 0
 
 
@@ -67,7 +69,7 @@ class Thinker:
 class Labelling:
     def __init__(self, request: Request, room: Room, vocabulary: Vocabulary) -> None:
         """`room` is for reasoning; the longest spelling must fit after it."""
-        tree = tree_of(request.labels, vocabulary)
+        tree = tree_of(request.labels, request.letters, vocabulary)
         if (request.sampling.max_tokens or tree.needed) < tree.needed:
             message = f"the longest label has {tree.needed} tokens, which is more than max_tokens"
             raise RequestError("invalid_request", message)
@@ -106,13 +108,14 @@ class Labelling:
             onward = self._worth_following(passed_over)
         return [self._fork(other) for other in onward]
 
-    def answer(self) -> Answer:
+    def answer(self, weights: list[float] | None = None) -> Answer:
+        """Each label's odds are multiplied by its weight."""
         if self._cut_off:
             return self._cut_off
         labels, shares = self._first.request.labels, self._shares()
         odds = [0.0] * len(labels)
         for node, share in shares.items():
-            odds[node.label or 0] += share
+            odds[node.label or 0] += share * (weights[node.label or 0] if weights else 1)
         best, total = odds.index(max(odds)), sum(odds)
         spelling = max((x for x in shares if x.label == best), key=shares.__getitem__)
         reasoned = self._reply.answer(None)
@@ -121,7 +124,7 @@ class Labelling:
             text=labels[best],
             token_ids=[*reasoned.token_ids, *spelling.tokens],
             labels={label: own / total for label, own in zip(labels, odds, strict=True)},
-            label_coverage=min(total, 1.0),
+            label_coverage=min(sum(shares.values()), 1.0),
         )
 
     def _worth_following(self, walkers: list[Walker]) -> list[Walker]:
@@ -150,3 +153,27 @@ class Labelling:
                     shares[node] = own
             claimed[node] = own + sum(below.values())
         return shares
+
+
+class TwoReadings:
+    """A small model favours some places in a list, so it is also asked without the list.
+
+    The two sets of odds are multiplied. Both prompts share the images and their blocks.
+    """
+
+    def __init__(
+        self, request: Request, unlisted: Prompt, room: Room, vocabulary: Vocabulary
+    ) -> None:
+        self._listed = Labelling(request, room, vocabulary)
+        plain = replace(request, prompt=unlisted, letters="", sampling=Sampling())
+        self._plain = Labelling(plain, room, vocabulary)
+        self.branches = ChainMap(self._listed.branches, self._plain.branches)
+
+    def extend(self, sequence: Sequence, choice: Choice, deltas: list[Delta]) -> list[Sequence]:
+        own = self._listed if sequence in self._listed.branches else self._plain
+        return own.extend(sequence, choice, deltas)
+
+    def answer(self) -> Answer:
+        return self._listed.answer(
+            [FLOOR + x for x in (self._plain.answer().labels or {}).values()]
+        )

@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from lensq.engine.request import (
 from lensq.engine.vocabulary import Encoding, Vocabulary
 
 RECENT_BYTES = 64 * 2**20  # of resized pictures, for the next question about the same file
+SMALL_MODEL = 2 * 10**8  # decoder parameters; a larger model does better on multiple choice alone
 
 
 class Prompter:
@@ -37,11 +39,15 @@ class Prompter:
         self._placeholder = self._tokenizer.convert_tokens_to_ids(self._family.placeholder)
         self._recent, self._recent_bytes = OrderedDict[bytes, Layout](), 0
 
-    def build(self, messages: Iterable[Message], /, **template_kwargs: Any) -> Prompt:
+    def build(
+        self, messages: Iterable[Message], label_list: str = "", /, **template_kwargs: Any
+    ) -> Prompt:
         """Raises `RequestError`, and stops reading once the prompt is sure to be too long.
 
         The template sees stand-ins for the caller's text. Every marker and control token in its
         output therefore comes from the structure of the messages.
+
+        `label_list` is the end of the last user message, where that lists the labels.
         """
         stand_ins = StandIns()
         options = self._template.options(template_kwargs, stand_ins)
@@ -54,11 +60,16 @@ class Prompter:
         )
         if stand_ins.any_missing_from(frame):
             raise RequestError("invalid_messages", "the model's chat template drops a text here")
-        start = self._tokenizer.bos_token
+        start, thinking = self._tokenizer.bos_token, self._template.thinking_after(frame)
+        add_start = not (start and frame.startswith(start))
         text = stand_ins.restore(self._encoding.trust(frame))
-        token_ids = self._encoding.encode(text, add_start=not (start and frame.startswith(start)))
-        views = [view for layout in layouts for view in layout.views]
-        return self._expand(token_ids, views, self._template.thinking_after(frame))
+        views = [(view, _digest(view)) for layout in layouts for view in layout.views]
+        prompt = self._expand(self._encoding.encode(text, add_start), views, thinking)
+        if not label_list or thinking or self._family.decoder.parameters >= SMALL_MODEL:
+            return prompt
+        before, _, after = text.rpartition(label_list)
+        token_ids = self._encoding.encode(before.removesuffix("\n") + after, add_start)
+        return replace(prompt, unlisted=self._expand(token_ids, views, None))
 
     def _read(
         self, messages: Iterable[Message], stand_ins: StandIns
@@ -120,7 +131,9 @@ class Prompter:
             return content
         return joiner.join(part.get("text", self._family.marker) for part in content)
 
-    def _expand(self, token_ids: list[int], views: list[View], thinking: Thinking | None) -> Prompt:
+    def _expand(
+        self, token_ids: list[int], views: list[tuple[View, bytes]], thinking: Thinking | None
+    ) -> Prompt:
         """Repeat each placeholder as often as its view has rows."""
         expanded: list[int] = []
         spans: list[ImageSpan] = []
@@ -128,13 +141,16 @@ class Prompter:
             if token_id != self._placeholder:
                 expanded.append(token_id)
                 continue
-            view = views[len(spans)]
-            digest = hashlib.sha256(repr(view.pixels.shape).encode())
-            digest.update(view.pixels.data)
-            start = len(expanded)
-            spans.append(ImageSpan(start, view.length, view.pixels, digest.digest(), view.columns))
+            view, digest = views[len(spans)]
+            spans.append(ImageSpan(len(expanded), view.length, view.pixels, digest, view.columns))
             expanded += [token_id] * view.length
         return Prompt(expanded, tuple(spans), _places(len(expanded), spans), thinking)
+
+
+def _digest(view: View) -> bytes:
+    digest = hashlib.sha256(repr(view.pixels.shape).encode())
+    digest.update(view.pixels.data)
+    return digest.digest()
 
 
 def _size_of(layout: Layout) -> int:

@@ -23,7 +23,8 @@ class Reasoning:
         self._vocabulary = vocabulary
         opener = vocabulary.tokenizer.token_to_id(THINK_OPEN)
         # Outside the reasoning, these tokens may come next without being part of the answer.
-        self.framing: list[int] = [opener] if request.prompt.thinking == "optional" else []
+        optional = request.prompt.thinking == "optional"
+        self.framing: list[int] = [opener] if optional and opener is not None else []
         self._gap_left = MOST_GAP_TOKENS
 
     @property

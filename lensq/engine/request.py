@@ -86,6 +86,7 @@ class Prompt:
     # Each token's place on RoPE's axes, [tokens, 3]. None where that is its index on all three.
     places: npt.NDArray[np.int32] | None = None
     thinking: Thinking | None = None
+    unlisted: "Prompt | None" = None  # for a small model: the same without its list of labels
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ class Request:
     bulk: bool = False  # others may go ahead of it
     labels: tuple[str, ...] = ()  # if any, the answer is the likeliest of them
     stream: bool = False  # deltas run ahead of its answer
+    letters: str = ""  # one for each label, if the prompt lists them as multiple choice
 
 
 @dataclass(frozen=True)

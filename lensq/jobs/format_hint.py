@@ -8,15 +8,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, reduce
 from operator import getitem
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from lensq.jobs.request import ChatRequest
 
-FIELDS_HEADING = "Answer in JSON with these fields:"
+FIELDS_HEADING = "Return a JSON object with these keys:"
 MOST_INDENTS = 8
 MOST_VALUES = 32  # of an enum that is listed
+
+
+class LabelHint(NamedTuple):
+    text: str = ""
+    lists: bool = False  # whether it has the labels in a list, whose order may sway a small model
+    letters: str = ""  # that stand for the labels
 
 
 class SchemaHint(NamedTuple):
@@ -29,11 +36,16 @@ def hint_for(request: ChatRequest) -> str:
     if request.format_hint is False:
         return ""
     if request.labels:
-        return label_hint(tuple(request.labels))
+        return label_hint_for(request).text
     if form := request.response_format and request.response_format.json_schema:
         hint = schema_hint(form.schema_, form.description)
         return hint.text if hint.described else ""
     return ""
+
+
+def label_hint_for(request: ChatRequest) -> LabelHint:
+    hinted = request.labels and request.format_hint is not False
+    return label_hint(tuple(request.labels or ())) if hinted else LabelHint()
 
 
 def with_hint(prompt: str, hint: str) -> str:
@@ -41,11 +53,16 @@ def with_hint(prompt: str, hint: str) -> str:
 
 
 @lru_cache(maxsize=64)  # the rows of a batch repeat one list
-def label_hint(labels: tuple[str, ...]) -> str:
+def label_hint(labels: tuple[str, ...]) -> LabelHint:
+    """Multiple choice, which models are trained on, unless letters run out or are labels."""
     names = neutral_spellings(labels)
     if sorted(names) == ["no", "yes"]:
-        return "Answer yes or no."
-    return f"Answer with one of: {', '.join(names)}."
+        return LabelHint("Answer yes or no.")
+    letters = ascii_uppercase[: len(names)]
+    if len(letters) < len(names) or {x.rstrip(".!").upper() for x in names} & {*letters}:
+        return LabelHint(f"Answer with one of: {', '.join(names)}.", lists=True)
+    choices = "".join(f"{letter}. {name}\n" for letter, name in zip(letters, names, strict=True))
+    return LabelHint(f"Choices:\n{choices}Answer with the letter.", True, letters)
 
 
 def neutral_spellings(labels: tuple[str, ...]) -> list[str]:
@@ -78,9 +95,10 @@ def _schema_hint(text: bytes, description: str | None) -> SchemaHint:
         if name is None:
             notes += [meaning] if meaning and meaning not in notes else []
         else:
-            about = " ".join(filter(None, [meaning, _choices(parts)]))
-            indent = "  " * min(depth, MOST_INDENTS)
-            fields.append(f"{indent}- {name}: {about}" if about else f"{indent}- {name}")
+            # After a colon, a small model would copy the description as the value.
+            about = "; ".join(filter(None, [meaning.rstrip("."), _choices(parts)]))
+            line = f'{"  " * min(depth, MOST_INDENTS)}- "{name}"'
+            fields.append(f"{line} ({about})" if about else line)
         inner = [x for part in parts if isinstance(x := part.get("properties"), dict)]
         todo += reversed([(depth + 1, *field) for own in inner for field in own.items()])
     lines = [*notes, FIELDS_HEADING, *fields] if fields else notes
@@ -114,4 +132,4 @@ def _choices(parts: list[dict[str, Any]]) -> str:
     values = next((x for part in parts if isinstance(x := part.get("enum"), list)), [])
     if not 1 < len(values) <= MOST_VALUES:
         return ""
-    return f"(one of: {', '.join(x if isinstance(x, str) else json.dumps(x) for x in values)})"
+    return f"one of: {', '.join(x if isinstance(x, str) else json.dumps(x) for x in values)}"

@@ -11,6 +11,7 @@ from typing import cast
 from lensq.engine.request import Delta, Failure, Prompt, Request
 from lensq.jobs.completion import ChatCompletion
 from lensq.jobs.errors import Problem
+from lensq.jobs.format_hint import label_hint_for
 from lensq.jobs.live_piece import LivePiece
 from lensq.workers.engine_link import EngineLink
 from lensq.workers.row import Row
@@ -45,7 +46,8 @@ async def answer(
     kind = partial(SchemaRequest, schema=schema) if schema else Request
     serial, sampling = str(next(_serials)), sampling_of(row.request)
     prompt = cast(Prompt, _Unopened(pickled))
-    request = kind(serial, prompt, sampling, row.tenant, row.bulk, labels, bool(listener))
+    letters = label_hint_for(row.request).letters
+    request = kind(serial, prompt, sampling, row.tenant, row.bulk, labels, bool(listener), letters)
     outcome = await engine.answer(request, listener)
     if isinstance(outcome, Failure):
         return Problem(code=outcome.code, message=outcome.message)

@@ -31,10 +31,10 @@ def carry_out(build: Build, errand: Errand) -> bytes | int | JobError | None:
         if isinstance(errand, bytes):
             schemas.check(errand)
             return None
-        turns, tenant, template_kwargs = errand
+        turns, tenant, label_list, template_kwargs = errand
         messages = Messages(turns, tenant)
         try:
-            return pickle.dumps(build(messages, **template_kwargs), protocol=5)
+            return pickle.dumps(build(messages, label_list, **template_kwargs), protocol=5)
         except RequestError as error:
             return messages.located(error)
     except (JobError, RequestError) as error:

@@ -15,7 +15,7 @@ from lensq.jobs.errors import JobError
 from lensq.jobs.request import ChatRequest
 from lensq.workers.child import Child, ChildLostError, start_child
 from lensq.workers.model_choice import ModelChoice
-from lensq.workers.row import Turn, turns_of
+from lensq.workers.row import Turn, label_list_of, turns_of
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ STRIKES = 2
 GROUP_SECONDS, MOST_IN_GROUP = 0.004, 32  # errands that are very quick go to a child together
 
 # A prompt to build, a document whose pages to count, or a schema to compile.
-Errand = tuple[list[Turn], str, dict[str, Any]] | Path | bytes
+Errand = tuple[list[Turn], str, str, dict[str, Any]] | Path | bytes
 
 
 @dataclass
@@ -57,7 +57,8 @@ class Preparers:
             refusal: JobError | None = await asyncio.shield(verdict)
             if refusal:
                 return JobError(refusal.code, refusal.message)
-        errand = turns_of(request, images), tenant, request.chat_template_kwargs or {}
+        turns, template_kwargs = turns_of(request, images), request.chat_template_kwargs or {}
+        errand = turns, tenant, label_list_of(request), template_kwargs
         prompt: bytes | JobError = await self._order(errand)
         return prompt
 

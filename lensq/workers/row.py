@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lensq.jobs.decoding.source import Source
-from lensq.jobs.format_hint import hint_for, with_hint
+from lensq.jobs.format_hint import hint_for, label_hint_for, with_hint
 from lensq.jobs.request import ChatRequest, Detail
 
 Part = str | tuple[Source, Detail, int | None]  # a text; or an image, and its max_pixels
@@ -47,6 +47,12 @@ def turns_of(request: ChatRequest, images: list[Source]) -> list[Turn]:
     if hint := hint_for(request):
         _append(hint, next((x for x in reversed(turns) if x[0] == "user"), turns[-1])[1])
     return turns
+
+
+def label_list_of(request: ChatRequest) -> str:
+    """The end of the last user turn, if that is a list of the labels."""
+    hint = label_hint_for(request)
+    return hint.text if hint.lists else ""
 
 
 def _append(hint: str, parts: list[Part]) -> None:

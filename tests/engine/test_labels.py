@@ -8,7 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lensq.engine.request import RequestError, Sampling
+from lensq.engine.labelling import FLOOR
+from lensq.engine.request import Request, RequestError, Sampling
+from lensq.jobs.format_hint import label_hint
 from tests.engine.driver import Driver
 from tests.engine.scripted import ScriptedDriver
 from tests.oracles import oracle
@@ -24,8 +26,8 @@ def scripted(real):
     return ScriptedDriver(real, kernels="reference")
 
 
-def odds_of(driver, answers, labels):
-    answer = driver.script(answers).answer(ask("Which?"), Sampling(), labels=labels)
+def odds_of(driver, answers, labels, **fields):
+    answer = driver.script(answers).answer(ask("Which?"), Sampling(), labels=labels, **fields)
     assert answer.text == max(answer.labels, key=answer.labels.get)
     return [answer.labels[label] * answer.label_coverage for label in labels]
 
@@ -68,6 +70,33 @@ def odds_of(driver, answers, labels):
 )
 def test_an_answer_counts_for_the_label_that_it_means(scripted, answers, labels, expected):
     assert odds_of(scripted, answers, labels) == pytest.approx(expected, abs=1e-5)
+
+
+def test_in_multiple_choice_a_label_is_meant_by_its_letter_or_its_name(scripted):
+    answers = {
+        " Answer: B": 0.4,
+        "A. cat": 0.1,
+        " (C)": 0.05,
+        " A dog.": 0.2,
+        " Cat": 0.15,
+        " D": 0.1,
+    }
+    odds = odds_of(scripted, answers, ("cat", "dog", "owl"), letters="ABC")
+    assert odds == pytest.approx([0.25, 0.6, 0.05], abs=1e-5)
+
+
+def test_a_small_models_odds_with_and_without_the_list_are_multiplied(real):
+    driver, labels, hint = Driver(real), ("cat", "chart"), label_hint(("cat", "chart"))
+    listed = ask(QUESTION[0][1], f"{QUESTION[0][2]}\n{hint.text}")
+    first = driver.answer(listed, Sampling(), labels=labels, letters="AB")
+    second = driver.answer(QUESTION, Sampling(), labels=labels)
+    prompt = driver.prompter.build(for_engine(listed), hint.text)
+    assert prompt.unlisted.token_ids == second.prompt_token_ids
+    driver.engine.add(Request("both", prompt, labels=labels, letters="AB"))
+    both = driver.finish()["both"]
+    odds = [first.labels[x] * (second.labels[x] + FLOOR) for x in labels]
+    assert [*both.labels.values()] == pytest.approx([x / sum(odds) for x in odds], abs=1e-3)
+    assert both.label_coverage == pytest.approx(first.label_coverage, abs=1e-3)
 
 
 def test_labels_that_the_model_hardly_considers_are_still_weighed_in_every_spelling(scripted):

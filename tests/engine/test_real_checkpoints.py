@@ -6,6 +6,7 @@ A folder with EXPECT.txt is broken, and its refusal must hold the word in that f
 import json
 import os
 import re
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -140,3 +141,18 @@ def test_another_quantization_is_refused_by_name(folder, tmp_path):
 def test_an_adapter_is_refused_with_how_to_merge_it(folder):
     with pytest.raises(ModelError, match="is a LoRA adapter; merge it"):
         start(folder)
+
+
+@each([x for x in holding("chat_template.json") if "thinking" in x.name])
+def test_a_thinking_models_template_opens_its_reasoning(folder, tmp_path):
+    """A dense model's tokenizer and configs stand in for those of the mixture of experts."""
+    dense = next(x for x in SERVED if config_of(x)["model_type"] == "qwen3_vl")
+    shutil.copytree(
+        dense, tmp_path, ignore=shutil.ignore_patterns("chat_template*"), dirs_exist_ok=True
+    )
+    shutil.copy(folder / "chat_template.json", tmp_path)
+    history = (("user", "One?"), ("assistant", "<think>Hmm.</think>\n\nCat."), ("user", "Two?"))
+    prompt = start(tmp_path).build(for_engine(history))
+    assert prompt.thinking == "begun"
+    assert prompt.token_ids == Peer(str(tmp_path)).prompt(for_engine(history))
+    assert "Hmm" not in Checkpoint(str(tmp_path)).tokenizer.decode(prompt.token_ids)

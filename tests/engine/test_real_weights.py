@@ -7,7 +7,7 @@ from benchmarks.peer import Peer
 from lensq.engine.request import Sampling
 from tests.engine.driver import Driver, seen
 from tests.oracles import oracle
-from tests.samples import Picture, ask, assert_same, for_engine, reference
+from tests.samples import TOKENS, Picture, ask, assert_same, for_engine, reference
 
 ONE_TILE = ask(Picture(640, 480, detail="low"), "What is in this image?")
 TILED = ask("Read this:  12 + 30\n", Picture(900, 200), "and say what it shows.")
@@ -88,6 +88,19 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_is(real):
         both = torch.stack([ours, theirs.logprobs(for_engine(conversation), 1)[0]])
         errors += (both - exact).abs().mean(dim=1)
     assert errors[0] <= errors[1]
+
+
+def test_granite_docling_matches_and_keeps_its_markup():
+    model = "ibm-granite/granite-docling-258M"
+    conversation = ask(Picture(640, 480, detail="low"), "Convert this page to docling.")
+    driver, expected = Driver(model), reference(model, conversation)
+    assert_same(driver.alone(conversation), expected)
+    for skips in (False, True):
+        sampling = Sampling(max_tokens=TOKENS, skip_special_tokens=skips)
+        text = driver.answer(conversation, sampling).text
+        assert text == oracle(model).processor.decode(expected.token_ids, skip_special_tokens=skips)
+        assert text.startswith("<doctag>") != skips
+    oracle.cache_clear()
 
 
 def test_smolvlm2_matches_too():

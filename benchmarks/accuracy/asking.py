@@ -1,0 +1,37 @@
+"""Put recipes to a picture as a worker does, within this process."""
+
+from benchmarks.accuracy.tasks import Call
+from benchmarks.timing import start_engine
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.request import Answer, Request
+from lensq.jobs.format_hint import label_hint_for
+from lensq.jobs.recipe import Recipe
+from lensq.workers.grammar import Grammars
+from lensq.workers.messages import Messages
+from lensq.workers.row import label_list_of, turns_of
+from lensq.workers.translate import sampling_of
+
+
+class Asker:
+    def __init__(self, model: str, detail: str) -> None:
+        self._engine, self._prompter = start_engine(Checkpoint(model), kv_cache_bytes=2**31)
+        self._grammars, self._detail = Grammars(self._engine.vocabulary), detail
+
+    def ask(self, calls: list[tuple[bytes, Call]]) -> list[Answer]:
+        """Each call with its picture."""
+        for number, (png, call) in enumerate(calls):
+            chat = Recipe.model_validate(call | {"detail": self._detail}).request(url="")
+            prompt = self._prompter.build(Messages(turns_of(chat, [png])), label_list_of(chat))
+            labels, letters = tuple(chat.labels or ()), label_hint_for(chat).letters
+            request = Request(
+                str(number), prompt, sampling_of(chat), labels=labels, letters=letters
+            )
+            schema = chat.schema_text()
+            self._engine.add(request, self._grammars.mask(schema) if schema else None)
+        answers = []
+        while self._engine.busy:
+            for outcome in self._engine.step():
+                if not isinstance(outcome, Answer):
+                    raise RuntimeError(outcome.message)
+                answers.append(outcome)
+        return sorted(answers, key=lambda answer: int(answer.id))

@@ -14,7 +14,7 @@ from benchmarks.timing import answer_all, start_engine
 from benchmarks.workloads import QUESTIONS, WORKLOADS
 from examples.photos import photo_paths
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.request import Answer, ImagePart, Logprob, Message, Sampling
+from lensq.engine.request import ImagePart, Logprob, Message, RequestOutput, Sampling
 
 SAMPLING = Sampling(max_tokens=64, top_logprobs=1)
 
@@ -41,9 +41,9 @@ class Lead:
 
 def report(model: str, images: Iterable[Path], dtype: str, quantize: str | None) -> None:
     checkpoint = Checkpoint(model)
-    engine, prompter = start_engine(checkpoint, dtype="float32")
+    engine, input_processor = start_engine(checkpoint, dtype="float32")
     prompts = [
-        prompter.build([Message("user", [ImagePart(image, "low"), question])])
+        input_processor.build([Message("user", [ImagePart(image, "low"), question])])
         for image in (Image.open(path).convert("RGB") for path in images)
         for question in (*WORKLOADS["caption"].questions, *QUESTIONS)
     ]
@@ -56,10 +56,10 @@ def report(model: str, images: Iterable[Path], dtype: str, quantize: str | None)
         pairs = list(zip(_tokens(exact), _tokens(led), strict=True))
         same = mean(ours.top[0].token_id == right.token_id for right, ours in pairs)
         error = mean(abs(ours.logprob - right.logprob) for right, ours in pairs)
-        print(f"{engine.hardware.precision:18}{len(pairs):7}{same:19.1%}{error:15.4f}", flush=True)
+        print(f"{engine.runtime.precision:18}{len(pairs):7}{same:19.1%}{error:15.4f}", flush=True)
 
 
-def _tokens(answers: list[Answer]) -> list[Logprob]:
+def _tokens(answers: list[RequestOutput]) -> list[Logprob]:
     return [token for answer in answers for token in answer.logprobs or ()]
 
 

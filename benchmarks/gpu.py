@@ -27,8 +27,8 @@ from benchmarks.random_models.specs import shallow
 from benchmarks.timing import start_engine, time_engine, time_peer
 from benchmarks.workloads import WORKLOADS, Timing, distinct_jpegs, require_same_tokens
 from lensq.engine.engine import Engine
+from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.models.registry import family_of
-from lensq.engine.prompter import Prompter
 
 SPECS = PUBLISHED | TINY
 FAMILIES = ["Qwen2-VL-2B", "Qwen2.5-VL-3B", "Qwen3-VL-2B", "Qwen2-VL-7B-AWQ", "Phi-3.5-vision"]
@@ -88,15 +88,15 @@ class Run:
         return time_decode_attention(checkpoint, self._device, self._chip)
 
     def _speed(self, checkpoint: RandomCheckpoint, in_full: bool) -> str:
-        engine, prompter = start_engine(checkpoint, device=self._device)
-        timed, caption = partial(time_engine, engine, prompter), WORKLOADS["caption"]
+        engine, input_processor = start_engine(checkpoint, device=self._device)
+        timed, caption = partial(time_engine, engine, input_processor), WORKLOADS["caption"]
         # With the pool at its full size, so this fails if too little was kept for the encoder.
         timed(WORKLOADS["tiled"].draw(repeat(self._photo), 2))
         if in_full:
             shares = []
             for name, jobs in JOBS.items():
                 files = self._take(self._jobs or jobs)
-                ours, limit = self._beside_limit(checkpoint, engine, prompter, name, files)
+                ours, limit = self._beside_limit(checkpoint, engine, input_processor, name, files)
                 shares.append(
                     f"{ours.rate:.3g} {name} jobs/s, {ours.rate / limit:.0%} of the limit"
                 )
@@ -109,15 +109,15 @@ class Run:
         self,
         checkpoint: RandomCheckpoint,
         engine: Engine,
-        prompter: Prompter,
+        input_processor: InputProcessor,
         name: str,
         files: list[bytes],
     ) -> tuple[Timing, float]:
         """The engine's timing after a warm-up, and the most jobs/s that the chip allows."""
         workload = WORKLOADS[name]
-        time_engine(engine, prompter, workload.draw(self._jpegs, 2))
-        ours = time_engine(engine, prompter, workload.draw(iter(files), len(files)))
-        prompts = [prompter.build(workload.conversation(files[0]))]
+        time_engine(engine, input_processor, workload.draw(self._jpegs, 2))
+        ours = time_engine(engine, input_processor, workload.draw(iter(files), len(files)))
+        prompts = [input_processor.build(workload.conversation(files[0]))]
         return ours, 1 / least_seconds(family_of(checkpoint), prompts, workload.tokens, self._chip)
 
     def _compare_speed(self, checkpoint: RandomCheckpoint) -> str:
@@ -130,13 +130,13 @@ class Run:
             time_peer(peer, workload, warm_up)
             theirs[name] = time_peer(peer, workload, files[name][:FEW_JOBS])
         del peer  # the engine takes what memory is free
-        engine, prompter = start_engine(checkpoint, device=self._device, dtype="bfloat16")
+        engine, input_processor = start_engine(checkpoint, device=self._device, dtype="bfloat16")
         lines = [
             f"the limits are {chip.flops / 1e12:.3g} TFLOP/s and {chip.bandwidth / 1e9:.0f} GB/s"
         ]
         lines.append(ROW.format("jobs/s", "lensq", "transformers", "ratio", "limit", "share"))
         for name in workloads:
-            ours, limit = self._beside_limit(checkpoint, engine, prompter, name, files[name])
+            ours, limit = self._beside_limit(checkpoint, engine, input_processor, name, files[name])
             require_same_tokens([ours, theirs[name]])
             figures = (ours.rate, theirs[name].rate, ours.rate / theirs[name].rate, limit)
             lines.append(

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from benchmarks.limit import Chip, best_seconds
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.hardware import Hardware
+from lensq.engine.executor.runtime_config import RuntimeConfig
+from lensq.engine.executor.step_inputs import StepInputs
 from lensq.engine.models.registry import family_of
 from lensq.engine.options import EngineOptions
-from lensq.engine.step_inputs import StepInputs
 from lensq.kernels.blocks import BLOCK_TOKENS
-from lensq.kernels.groups import group_rows
-from lensq.kernels.layout import Pages, cache_shape
+from lensq.kernels.layout import AttentionMetadata, cache_shape
+from lensq.kernels.shared_prefixes import prefix_table
 
 BLOCKS, SHARED_BLOCKS = 64, 48  # about a rubric job's context, and its instruction
 TARGET = 0.8
@@ -22,34 +22,37 @@ TARGET = 0.8
 
 def time_decode_attention(checkpoint: Checkpoint, device: str, chip: Chip) -> str:
     """For a full step. Only the bytes that must be read count, so a shared prefix counts once."""
-    hardware = Hardware.choose(EngineOptions(device, "bfloat16"))
-    decoder, sequences = family_of(checkpoint).decoder, hardware.step_sequences
-    draw = partial(torch.randn, device=hardware.device, dtype=hardware.dtype)
+    runtime = RuntimeConfig.choose(EngineOptions(device, "bfloat16"))
+    decoder, sequences = family_of(checkpoint).decoder, runtime.step_sequences
+    draw = partial(torch.randn, device=runtime.device, dtype=runtime.dtype)
     cache = draw(cache_shape(sequences * BLOCKS, decoder.kv_heads, decoder.head_size))
     queries = draw(sequences, decoder.heads, decoder.head_size)
     # Several layers in turn, as in a step, so that none stays in the chip's cache.
     layers = [cache, *(cache.clone() for _ in range(3))]
 
-    def seconds(pages: Pages) -> float:
+    def seconds(metadata: AttentionMetadata) -> float:
         def attend() -> None:
             for layer in layers:
-                hardware.kernels.paged_attention(queries, layer, pages)
+                runtime.kernels.paged_attention(queries, layer, metadata)
 
-        replay = hardware.capture(attend) if hardware.capture else attend
+        replay = runtime.capture(attend) if runtime.capture else attend
 
         def run() -> Tensor:
             replay()
             return queries
 
-        return best_seconds(run, repeats=10 if hardware.capture else 1) / len(layers)
+        return best_seconds(run, repeats=10 if runtime.capture else 1) / len(layers)
 
-    pages = StepInputs.padding(sequences, BLOCKS, hardware.device).pages
-    pages.context_lengths.fill_(BLOCKS * BLOCK_TOKENS)
-    pages.block_tables.copy_(torch.randperm(sequences * BLOCKS).view(sequences, BLOCKS))
-    apart = seconds(pages)
-    pages.block_tables[1:, :SHARED_BLOCKS] = pages.block_tables[0, :SHARED_BLOCKS]
-    rows = torch.from_numpy(group_rows([(SHARED_BLOCKS, [*range(sequences)])], sequences))
-    ungrouped, grouped = seconds(pages), seconds(replace(pages, groups=rows.to(hardware.device)))
+    metadata = StepInputs.padding(sequences, BLOCKS, runtime.device).metadata
+    metadata.context_lengths.fill_(BLOCKS * BLOCK_TOKENS)
+    metadata.block_tables.copy_(torch.randperm(sequences * BLOCKS).view(sequences, BLOCKS))
+    apart = seconds(metadata)
+    metadata.block_tables[1:, :SHARED_BLOCKS] = metadata.block_tables[0, :SHARED_BLOCKS]
+    rows = torch.from_numpy(prefix_table([(SHARED_BLOCKS, [*range(sequences)])], sequences))
+    ungrouped, grouped = (
+        seconds(metadata),
+        seconds(replace(metadata, shared_prefixes=rows.to(runtime.device))),
+    )
     copied = cache.nbytes / chip.bandwidth
     distinct = 1 - SHARED_BLOCKS / BLOCKS * (1 - 1 / sequences)
     return (

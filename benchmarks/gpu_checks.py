@@ -10,19 +10,24 @@ from benchmarks.peer import Peer
 from benchmarks.timing import answer_all, start_engine
 from benchmarks.workloads import WORKLOADS
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.hardware import Hardware
+from lensq.engine.executor.runtime_config import RuntimeConfig
+from lensq.engine.executor.self_check import check_for
 from lensq.engine.models.registry import family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Message, Sampling
-from lensq.engine.sampler import Choices
-from lensq.engine.self_check import check_for
+from lensq.engine.sampling.sampler import SamplerOutput
 from lensq.kernels.check import Shapes
 
 LONG = Shapes(
     awq_tokens=(1, 19, 100, 200, 300),
     segments=(1, 64, 729, 1024),
     sequences=((1, 1), (1, 2000), (1, 0), (1, 130), (2, 17), (300, 300), (200, 1100)),
-    groups=((47, tuple(range(753, 900, 2))), (120, (1921, 2300)), (4, (65, 700)), (0, (130, 0))),
+    shared_prefixes=(
+        (47, tuple(range(753, 900, 2))),
+        (120, (1921, 2300)),
+        (4, (65, 700)),
+        (0, (130, 0)),
+    ),
 )
 CROWD = 150  # enough sequences to fill a chip, so that decode attention is not split
 TOLERANCE = 1e-3
@@ -34,12 +39,12 @@ class CheckFailedError(Exception):
 
 
 def check_kernels(checkpoint: Checkpoint, device: str) -> str:
-    hardware = Hardware.choose(EngineOptions(device=device), checkpoint.stored_dtype)
-    # With the product in 8 bits too, where this device has one.
-    hardware.kernels.quantize = next(iter(hardware.kernels.quantizations), None)
-    errors = check_for(family_of(checkpoint), checkpoint.awq_group, hardware, LONG)
+    runtime = RuntimeConfig.choose(EngineOptions(device=device), checkpoint.stored_dtype)
+    # With the matmul in 8 bits too, where this device has one.
+    runtime.kernels.quantize = next(iter(runtime.kernels.quantizations), None)
+    errors = check_for(family_of(checkpoint), checkpoint.awq_group, runtime, LONG)
     worst = max(errors, key=errors.__getitem__)
-    return f"the kernels agree in {hardware.dtype}; the worst is {worst}, {errors[worst]:.1e}"
+    return f"the kernels agree in {runtime.dtype}; the worst is {worst}, {errors[worst]:.1e}"
 
 
 def check_engine(checkpoint: Checkpoint, device: str, jpegs: list[bytes]) -> str:
@@ -85,7 +90,7 @@ def check_against_transformers(checkpoint: Checkpoint, device: str, jpegs: list[
 
 def check_eight_bits(checkpoint: Checkpoint, device: str, jpegs: list[bytes]) -> str:
     """A whole model in 8 bits may stray from float32 only about as far as the reference's does."""
-    kinds = Hardware.choose(EngineOptions(device=device)).kernels.quantizations
+    kinds = RuntimeConfig.choose(EngineOptions(device=device)).kernels.quantizations
     if not kinds:
         return "this device has no 8-bit products to check"
     best = partial(_best, checkpoint, _conversations(jpegs), device=device)
@@ -104,7 +109,7 @@ def check_sampler(device: str) -> str:
     logits = torch.randn(64, 5000, generator=torch.Generator().manual_seed(0)) * 5
     settings = [Sampling(temperature=0.8, top_p=0.9), Sampling(temperature=1.0)] * 32
     draws = [(n + 0.5) / 64 for n in range(64)]
-    ours, expected = (Choices(x, settings, draws).read() for x in (logits.to(device), logits))
+    ours, expected = (SamplerOutput(x, settings, draws).read() for x in (logits.to(device), logits))
     same = ours == expected
     return _require(same, f"sampled tokens {'equal' if same else 'differ from'} the CPU's")
 
@@ -118,10 +123,10 @@ def _best(
     checkpoint: Checkpoint, conversations: list[list[Message]], **options: Any
 ) -> tuple[Tensor, Tensor]:
     """The likeliest tokens and their logprobs: [conversations, steps, 20]."""
-    engine, prompter = start_engine(
+    engine, input_processor = start_engine(
         checkpoint, kv_cache_bytes=2**30, step_tokens=1000, step_sequences=CROWD + 10, **options
     )
-    answers = answer_all(engine, [prompter.build(x) for x in conversations], SAMPLING)
+    answers = answer_all(engine, [input_processor.build(x) for x in conversations], SAMPLING)
     tops = [[token.top for token in answer.logprobs or ()] for answer in answers]
     ids = [[[x.token_id for x in top] for top in steps] for steps in tops]
     values = [[[x.logprob for x in top] for top in steps] for steps in tops]

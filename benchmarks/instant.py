@@ -15,13 +15,21 @@ from collections.abc import Iterable
 import numpy as np
 
 from lensq.cli.roles import run_worker
-from lensq.engine.request import Answer, ImageFile, ImagePart, ImageSpan, Message, Prompt, Request
+from lensq.engine.request import (
+    ImageFile,
+    ImagePart,
+    ImageSpan,
+    Message,
+    Prompt,
+    Request,
+    RequestOutput,
+)
 from lensq.infra.processes import python_module
 from lensq.workers import child
 from lensq.workers.child import Parent
-from lensq.workers.errands import serve
-from lensq.workers.fingerprint import system_fingerprint
+from lensq.workers.engine_process.fingerprint import system_fingerprint
 from lensq.workers.model_choice import Loaded, ModelChoice
+from lensq.workers.preprocess.tasks import serve
 
 STEP_SEQUENCES = 64
 
@@ -53,10 +61,10 @@ def run_engine(parent: Parent, choice: ModelChoice) -> None:
             parent.send([_answer(request) for request in requests])
 
 
-def _answer(request: Request) -> Answer:
+def _answer(request: Request) -> RequestOutput:
     sizes = [f"{span.pixels.shape[1]}x{span.pixels.shape[0]}" for span in request.prompt.spans]
     text = " ".join([*sizes, secrets.token_hex(8)])
-    return Answer(request.id, text, "stop", request.prompt.token_ids, [0] * 16, 0, None)
+    return RequestOutput(request.id, text, "stop", request.prompt.token_ids, [0] * 16, 0, None)
 
 
 def _in_place_of(module: str) -> list[str]:

@@ -10,8 +10,8 @@ from pathlib import Path
 import httpx2
 
 from examples.local_service import free_port, wait_until_ready
-from lensq.infra.private_redis import private_redis
 from lensq.infra.processes import Tethered, python_module
+from lensq.infra.redis.private_server import private_redis
 
 
 @dataclass

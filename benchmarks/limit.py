@@ -9,7 +9,7 @@ from operator import eq
 
 import torch
 
-from lensq.engine.hardware import Hardware
+from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.models.family import Family
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Prompt
@@ -18,19 +18,19 @@ from lensq.kernels.reference import Kernels
 
 @dataclass(frozen=True)
 class Chip:
-    flops: float  # of a large bfloat16 product
+    flops: float  # of a large bfloat16 matmul
     bandwidth: float  # bytes read and written by a large copy, each second
 
 
 def measure_chip(device: str) -> Chip:
-    """The product is torch's or lensq's, whichever is faster."""
-    hardware = Hardware.choose(EngineOptions(device, "bfloat16"))
-    side = 8192 if hardware.device.type == "cuda" else 1536
-    a, b = torch.randn(2, side, side, device=hardware.device, dtype=torch.bfloat16)
-    source, target = torch.ones(2, 32 * side**2, device=hardware.device, dtype=torch.uint8)
-    products = (Kernels().linear(b), hardware.kernels.linear(b))
+    """The matmul is torch's or lensq's, whichever is faster."""
+    runtime = RuntimeConfig.choose(EngineOptions(device, "bfloat16"))
+    side = 8192 if runtime.device.type == "cuda" else 1536
+    a, b = torch.randn(2, side, side, device=runtime.device, dtype=torch.bfloat16)
+    source, target = torch.ones(2, 32 * side**2, device=runtime.device, dtype=torch.uint8)
+    matmuls = (Kernels().linear(b), runtime.kernels.linear(b))
     return Chip(
-        flops=2 * side**3 / min(best_seconds(partial(product, a)) for product in products),
+        flops=2 * side**3 / min(best_seconds(partial(matmul, a)) for matmul in matmuls),
         bandwidth=2 * source.nbytes / best_seconds(lambda: target.copy_(source)),
     )
 
@@ -43,8 +43,8 @@ def least_seconds(family: Family, prompts: list[Prompt], answer: float, chip: Ch
     tower, decoder = family.tower, family.decoder
     queries, keys = decoder.heads * decoder.head_size, decoder.kv_heads * decoder.head_size
     per_patch = 8 * tower.width**2 + (4 if tower.activation else 6) * tower.width * tower.inner
-    views = {span.digest: span.pixels.size for prompt in prompts for span in prompt.spans}
-    patches = [size // (3 * tower.patch**2) for size in views.values()]
+    crops = {span.digest: span.pixels.size for prompt in prompts for span in prompt.spans}
+    patches = [size // (3 * tower.patch**2) for size in crops.values()]
     flops: float = tower.layers * sum(n * (per_patch + 4 * tower.width * n) for n in patches)
     read = 0.0
     for shared, length in _shared_prefixes(prompts):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lensq.infra.settings import Settings
-from lensq.jobs.backlog import Backlog
-from lensq.jobs.scaling_policy import Policy
+from lensq.service.autoscale.backlog import Backlog
+from lensq.service.autoscale.policy import Policy
 
 TICK, HOUR = 10, 3600
 

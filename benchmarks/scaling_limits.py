@@ -14,7 +14,7 @@ from moto.server import ThreadedMotoServer
 from benchmarks.bulk import request, start, upload, wait_for
 from benchmarks.instant_service import Service, instant_service
 from benchmarks.scaling import World
-from lensq.jobs.bulk.ordering import CHUNK_ROWS
+from lensq.service.batches.ordering import CHUNK_ROWS
 
 JOBS, CHUNKS, IDLE_SECONDS = 100, 10, 10
 COMMANDS = "Redis commands, with those in scripts"

@@ -15,10 +15,18 @@ from PIL import Image
 from examples.photos import photo_paths
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.engine import Engine
+from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.options import EngineOptions
-from lensq.engine.prompter import Prompter
-from lensq.engine.request import Answer, ImagePart, Message, Prompt, Request, Sampling, TokenMask
-from lensq.workers.grammar import Grammars
+from lensq.engine.request import (
+    ImagePart,
+    Message,
+    Prompt,
+    Request,
+    RequestOutput,
+    Sampling,
+    TokenMask,
+)
+from lensq.grammar.masks import Grammars
 
 TEXT = {"type": "string", "maxLength": 60}
 FIELDS = {
@@ -40,21 +48,21 @@ COPIES = 3  # of each photo, so that steps have a batch
 
 
 def prompts_for(checkpoint: Checkpoint) -> list[Prompt]:
-    prompter = Prompter(checkpoint)
+    input_processor = InputProcessor(checkpoint)
     parts = (ImagePart(Image.open(path).convert("RGB"), "low") for path in photo_paths())
-    return [prompter.build([Message("user", [part, QUESTION])]) for part in parts]
+    return [input_processor.build([Message("user", [part, QUESTION])]) for part in parts]
 
 
 def run(
     engine: Engine, rows: Sequence[tuple[Prompt, Sampling, TokenMask | None]]
-) -> tuple[list[Answer], float]:
+) -> tuple[list[RequestOutput], float]:
     """The answers in order, and the CPU seconds."""
     started, answers = time.process_time(), {}
     for n, (prompt, sampling, mask) in enumerate(rows):
         engine.add(Request(str(n), prompt, sampling), mask)
     while engine.busy:
         for outcome in engine.step():
-            if not isinstance(outcome, Answer):
+            if not isinstance(outcome, RequestOutput):
                 raise RuntimeError(outcome.message)
             answers[int(outcome.id)] = outcome
     return [answers[n] for n in range(len(rows))], time.process_time() - started

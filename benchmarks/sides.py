@@ -120,16 +120,16 @@ def _engine_timer(model: str, dtype: str, quantize: str | None) -> Timer:
     """Runs in the engine's process. It imports what it needs there, on the clock."""
     from benchmarks.timing import start_engine, time_engine
     from lensq.engine.checkpoint import Checkpoint
-    from lensq.workers.grammar import Grammars
+    from lensq.grammar.masks import Grammars
 
     options = {"dtype": dtype, "quantize": quantize, "kv_cache_bytes": Settings().kv_cache_bytes}
-    engine, prompter = start_engine(Checkpoint(model), **options)
+    engine, input_processor = start_engine(Checkpoint(model), **options)
     grammars = Grammars(engine.vocabulary)
 
     def timer(jobs: list[Job]) -> Timing:
         schema = json.dumps(jobs[0].workload.schema).encode() if jobs[0].workload.schema else None
         return time_engine(
-            engine, prompter, jobs, lambda _: grammars.mask(schema) if schema else None
+            engine, input_processor, jobs, lambda _: grammars.mask(schema) if schema else None
         )
 
     return timer

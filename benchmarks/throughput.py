@@ -94,12 +94,12 @@ def _limit(model: str, jobs: list[Job], timing: Timing) -> float:
     """In bfloat16, measured after each round, since a shared host's speed drifts."""
     from benchmarks.limit import least_seconds, measure_chip
     from lensq.engine.checkpoint import Checkpoint
+    from lensq.engine.inputs.input_processor import InputProcessor
     from lensq.engine.models.registry import family_of
-    from lensq.engine.prompter import Prompter
 
     checkpoint, chip = Checkpoint(model), measure_chip("auto")
-    prompter, answer = Prompter(checkpoint), timing.answer_tokens / timing.jobs
-    prompts = [prompter.build(job.conversation()) for job in jobs]
+    input_processor, answer = InputProcessor(checkpoint), timing.answer_tokens / timing.jobs
+    prompts = [input_processor.build(job.conversation()) for job in jobs]
     return 1 / least_seconds(family_of(checkpoint), prompts, answer, chip)
 
 

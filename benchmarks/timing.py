@@ -8,17 +8,17 @@ from benchmarks.peer import Peer
 from benchmarks.workloads import Job, Timing, Workload
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.engine import Engine
+from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.options import EngineOptions
-from lensq.engine.prompter import Prompter
-from lensq.engine.request import Answer, Prompt, Request, Sampling, TokenMask
+from lensq.engine.request import Prompt, Request, RequestOutput, Sampling, TokenMask
 
 PEER_BATCH = 32
 
 Masks = Callable[[int], TokenMask | None]  # for the job of each number
 
 
-def start_engine(checkpoint: Checkpoint, **options: Any) -> tuple[Engine, Prompter]:
-    return Engine(checkpoint, EngineOptions(**options)), Prompter(checkpoint)
+def start_engine(checkpoint: Checkpoint, **options: Any) -> tuple[Engine, InputProcessor]:
+    return Engine(checkpoint, EngineOptions(**options)), InputProcessor(checkpoint)
 
 
 def time_peer(peer: Peer, workload: Workload, jpegs: list[bytes]) -> Timing:
@@ -34,9 +34,12 @@ def time_peer(peer: Peer, workload: Workload, jpegs: list[bytes]) -> Timing:
 
 
 def time_engine(
-    engine: Engine, prompter: Prompter, jobs: list[Job], masks: Masks = lambda _: None
+    engine: Engine, input_processor: InputProcessor, jobs: list[Job], masks: Masks = lambda _: None
 ) -> Timing:
-    workload, prompts = jobs[0].workload, [prompter.build(job.conversation()) for job in jobs]
+    workload, prompts = (
+        jobs[0].workload,
+        [input_processor.build(job.conversation()) for job in jobs],
+    )
     sampling = Sampling(max_tokens=workload.tokens, ignore_eos=not workload.schema)
     started = time.perf_counter()
     answers = answer_all(engine, prompts, sampling, masks)
@@ -50,13 +53,13 @@ def time_engine(
 
 def answer_all(
     engine: Engine, prompts: list[Prompt], sampling: Sampling, masks: Masks = lambda _: None
-) -> list[Answer]:
+) -> list[RequestOutput]:
     for n, prompt in enumerate(prompts):
         engine.add(Request(str(n), prompt, sampling), masks(n))
     answers = []
     while engine.busy:
         for outcome in engine.step():
-            if not isinstance(outcome, Answer):
+            if not isinstance(outcome, RequestOutput):
                 raise RuntimeError(outcome.message)
             answers.append(outcome)
     return sorted(answers, key=lambda answer: int(answer.id))

@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from lensq.engine.request import Detail, ImagePart, Message
+from lensq.engine.request import ImageDetail, ImagePart, Message
 
 PHOTO_SIZE = (4032, 3024)
 ASPECTS = ("sharpness", "exposure", "colour", "framing", "noise", "contrast", "subject", "depth")
@@ -54,7 +54,7 @@ SCHEMA = {
 class Workload:
     jobs: int  # in a round
     tokens: int = 64  # in every answer; or with a schema, at most
-    detail: Detail = "low"
+    detail: ImageDetail = "low"
     instruction: str = ""  # before the image
     questions: tuple[str, ...] = ("Describe this image in detail.",)
     schema: dict[str, Any] | None = None

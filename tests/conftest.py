@@ -11,7 +11,9 @@ from hypothesis import settings
 from moto.server import ThreadedMotoServer
 
 from examples.local_service import free_port
-from lensq.infra.private_redis import private_redis
+from lensq.infra.redis.private_server import private_redis
+
+pytest.register_assert_rewrite("tests.support")
 
 S3_PORT = free_port()
 

@@ -14,10 +14,10 @@ from examples.local_service import free_port
 from examples.photos import photo_paths
 from lensq.engine import engine
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.models.registry import family_of
-from lensq.engine.prompter import Prompter
 from lensq.kernels.cpu.backend import CpuKernels
-from tests.samples import Picture, ask, for_engine
+from tests.support.samples import Picture, ask, for_engine
 
 
 def test_the_gpu_command_runs_to_its_end_on_a_cpu(monkeypatch, capsys):
@@ -26,12 +26,11 @@ def test_the_gpu_command_runs_to_its_end_on_a_cpu(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpu", *options])
     gpu.main()
     out = capsys.readouterr().out
-    assert (out.count("kernels agree"), out.count("100.0% of the reference's tokens")) == (3, 3)
-    assert (out.count("caption jobs/s"), out.count("\ncaption "), out.count("\ntiled ")) == (
-        2,
-        1,
-        1,
-    )
+    assert out.count("kernels agree") == 3
+    assert out.count("100.0% of the reference's tokens") == 3
+    assert out.count("caption jobs/s") == 2
+    assert out.count("\ncaption ") == 1
+    assert out.count("\ntiled ") == 1
 
 
 def test_the_gpu_command_reports_kernels_that_go_wrong_only_in_the_engine(tmp_path, monkeypatch):
@@ -40,13 +39,14 @@ def test_the_gpu_command_reports_kernels_that_go_wrong_only_in_the_engine(tmp_pa
     monkeypatch.setattr(CpuKernels, "tower_rope", lambda self, qkv, cos, sin: qkv)
     run = gpu.Run(tmp_path, "cpu", jobs=1)
     run.family("qwen2")
-    assert ["tower_rope" in run.problems[0], "the engine has" in run.problems[1]] == [True, True]
+    assert "tower_rope" in run.problems[0]
+    assert "the engine has" in run.problems[1]
 
 
 def test_the_gpu_command_needs_none_of_the_services_libraries():
     absent = ["boto3", "fastapi", "numba", "psutil", "pydantic", "redis", "skimage"]
     script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
-    script += "import benchmarks.gpu, lensq.kernels.gpu.backend"
+    script += "import benchmarks.gpu, lensq.kernels.triton.backend"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
@@ -73,7 +73,8 @@ def test_float32_agrees_with_itself_and_a_spoiled_int8_does_not(tiny, monkeypatc
     agreement.report(tiny, photo_paths()[:1], "float32", "int8")
     right, spoiled = (row.split() for row in capsys.readouterr().out.splitlines()[2:])
     assert right[2:] == ["100.0%", "0.0000"]
-    assert (spoiled[:2], float(spoiled[2][:-1]) < 90) == (["float32+int8", right[1]], True)
+    assert spoiled[:2] == ["float32+int8", right[1]]
+    assert float(spoiled[2][:-1]) < 90
 
 
 def test_the_accuracy_command_scores_each_kind_of_task(real, monkeypatch, capsys):
@@ -94,7 +95,7 @@ def test_the_limit_counts_a_caption_job(real):
     """213 GFLOP for the tile, 31 for 144 tokens through 106 M weights, and 4 for 64 logits."""
     checkpoint = Checkpoint(real)
     conversation = ask(Picture(9, 9, detail="low"), "Describe this image in detail.")
-    prompt = Prompter(checkpoint).build(for_engine(conversation))
+    prompt = InputProcessor(checkpoint).build(for_engine(conversation))
     family, chip = family_of(checkpoint), Chip(flops=1e9, bandwidth=1e12)
     assert least_seconds(family, [prompt], 64, chip) == pytest.approx(213 + 31 + 4, rel=0.01)
     # A second job like it adds only its answer: 63 tokens and 64 logits.

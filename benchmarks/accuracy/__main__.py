@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.accuracy.asking import Asker
 from benchmarks.accuracy.pictures import Picture, paint
-from benchmarks.accuracy.tasks import PAINTERS, TASKS, Task
+from benchmarks.accuracy.tasks import TASKS, Task
 
 MODELS = ["HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"]
 TOGETHER = 8  # pictures whose calls run at once, so that their blocks stay cached
@@ -54,16 +54,16 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     parser.add_argument("--detail", choices=["low", "auto"], default="low")
-    parser.add_argument("--pictures", type=int, help="for each task; default: 32 to 64")
+    parser.add_argument("--pictures", type=int, default=24, help="for each task")
     parser.add_argument("--seed", type=int, default=1, help="the hints were chosen on seed 0")
     options = parser.parse_args()
-    pictures = {x: paint(x, options.pictures or n, options.seed) for x, n in PAINTERS.items()}
     for model in options.models:
         print(model, ROW.format("", *Scores._fields), sep="\n")
         asker, kinds = Asker(model, options.detail), defaultdict[str, list[Scores]](list)
         for name in options.tasks:
             task = TASKS[name]
-            kinds[task.kind].append(measure(asker, task, pictures[task.painter]))
+            pictures = paint(task.painter, options.pictures, f"{options.seed} {name}")
+            kinds[task.kind].append(measure(asker, task, pictures))
             show(f"  {name}", kinds[task.kind][-1:])
         for kind, scores in kinds.items():
             show(kind, scores)

@@ -3,25 +3,27 @@
 from benchmarks.accuracy.tasks import Call
 from benchmarks.timing import start_engine
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.request import Answer, Request
-from lensq.jobs.format_hint import label_hint_for
-from lensq.jobs.recipe import Recipe
-from lensq.workers.grammar import Grammars
-from lensq.workers.messages import Messages
+from lensq.engine.request import Request, RequestOutput
+from lensq.grammar.masks import Grammars
+from lensq.protocol.format_hint import label_hint_for
+from lensq.protocol.recipe import Recipe
+from lensq.workers.preprocess.messages import Messages
 from lensq.workers.row import label_list_of, turns_of
 from lensq.workers.translate import sampling_of
 
 
 class Asker:
     def __init__(self, model: str, detail: str) -> None:
-        self._engine, self._prompter = start_engine(Checkpoint(model), kv_cache_bytes=2**31)
+        self._engine, self._input_processor = start_engine(Checkpoint(model), kv_cache_bytes=2**31)
         self._grammars, self._detail = Grammars(self._engine.vocabulary), detail
 
-    def ask(self, calls: list[tuple[bytes, Call]]) -> list[Answer]:
+    def ask(self, calls: list[tuple[bytes, Call]]) -> list[RequestOutput]:
         """Each call with its picture."""
         for number, (png, call) in enumerate(calls):
             chat = Recipe.model_validate(call | {"detail": self._detail}).request(url="")
-            prompt = self._prompter.build(Messages(turns_of(chat, [png])), label_list_of(chat))
+            prompt = self._input_processor.build(
+                Messages(turns_of(chat, [png])), label_list_of(chat)
+            )
             labels, letters = tuple(chat.labels or ()), label_hint_for(chat).letters
             request = Request(
                 str(number), prompt, sampling_of(chat), labels=labels, letters=letters
@@ -31,7 +33,7 @@ class Asker:
         answers = []
         while self._engine.busy:
             for outcome in self._engine.step():
-                if not isinstance(outcome, Answer):
+                if not isinstance(outcome, RequestOutput):
                     raise RuntimeError(outcome.message)
                 answers.append(outcome)
         return sorted(answers, key=lambda answer: int(answer.id))

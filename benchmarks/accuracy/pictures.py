@@ -49,7 +49,7 @@ class Picture:
 Painter = Callable[[int, Random], tuple[Image.Image, dict[str, str]]]
 
 
-def paint(painter: Painter, count: int, seed: int) -> list[Picture]:
+def paint(painter: Painter, count: int, seed: int | str) -> list[Picture]:
     """A painter takes each of its classes in turn, so the classes are balanced."""
     pictures = []
     for number in range(count):

@@ -10,14 +10,6 @@ from benchmarks.accuracy.pictures import Painter
 
 Call = dict[str, Any]  # a recipe
 
-PAINTERS: dict[Painter, int] = {
-    pictures.photo: 64,
-    pictures.shapes: 64,
-    pictures.document: 48,
-    pictures.invoice: 32,
-    pictures.parcel: 32,
-}
-
 
 @dataclass(frozen=True)
 class LabelTask:

@@ -7,8 +7,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from lensq.infra.store import StoreError
-from lensq.jobs.errors import BusyError, ErrorBody, JobError, describe, status_of
+from lensq.infra.store.base import BusyError, StoreError
+from lensq.protocol.errors import ErrorBody, JobError, describe, status_of
 
 log = logging.getLogger(__name__)
 _RETRY = {429: "10", 503: "2"}  # with the seconds to wait first

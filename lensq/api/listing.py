@@ -6,14 +6,14 @@ from typing import Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel
 
-from lensq.jobs.bulk.view import Batch
-from lensq.jobs.files import File
-from lensq.jobs.records import Job
+from lensq.protocol.batch import BatchObject
+from lensq.protocol.file import FileObject
+from lensq.protocol.job import JobObject
 
-T = TypeVar("T", Job, Batch, File)
+T = TypeVar("T", JobObject, BatchObject, FileObject)
 
 
-class Page(BaseModel, Generic[T]):
+class ListPage(BaseModel, Generic[T]):
     object: Literal["list"] = "list"
     data: list[T]
     first_id: str | None

@@ -13,23 +13,22 @@ from typing import Any
 from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 
-from lensq.infra.live import Follower
-from lensq.jobs.completion import ChatCompletion, Choice, TokenLogprob
-from lensq.jobs.errors import JobError
-from lensq.jobs.live_piece import LivePiece
-from lensq.jobs.records import Job
-from lensq.jobs.request import ChatRequest
+from lensq.infra.redis.token_stream import Follower
+from lensq.protocol.chat import ChatRequest
+from lensq.protocol.completion import ChatCompletion, Choice, StreamDelta, TokenLogprob
+from lensq.protocol.errors import JobError
+from lensq.protocol.job import JobObject
 
 KEEP_ALIVE_SECONDS = 10
 HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-News = LivePiece | ChatCompletion | Exception
+News = StreamDelta | ChatCompletion | Exception
 
 
 class Chunks:
     """Writes the events of one stream, and remembers what they have said."""
 
-    def __init__(self, job: Job, request: ChatRequest) -> None:
+    def __init__(self, job: JobObject, request: ChatRequest) -> None:
         self._head: dict[str, Any] = {
             "id": job.id,
             "object": "chat.completion.chunk",
@@ -103,17 +102,17 @@ class Chunks:
 class Feed:
     """The pieces of one attempt up to its first gap, and then the job's outcome."""
 
-    def __init__(self, follower: Follower, ticket: str, result: Awaitable[ChatCompletion]) -> None:
+    def __init__(self, follower: Follower, full_id: str, result: Awaitable[ChatCompletion]) -> None:
         self.news = asyncio.Queue[News]()
         self._attempt: str | None = None
         self._serial: int | None = 0  # of the piece that is due; None after a gap
         # It outlives the response, so that `result` can cancel the job after a hang-up.
-        self._task = asyncio.create_task(self._follow(follower, ticket, result))
+        self._task = asyncio.create_task(self._follow(follower, full_id, result))
 
     async def _follow(
-        self, follower: Follower, ticket: str, result: Awaitable[ChatCompletion]
+        self, follower: Follower, full_id: str, result: Awaitable[ChatCompletion]
     ) -> None:
-        with follower.following(ticket, self._hear):
+        with follower.following(full_id, self._hear):
             try:
                 self.news.put_nowait(await result)
             except Exception as error:
@@ -121,7 +120,7 @@ class Feed:
 
     def _hear(self, line: str) -> None:
         try:
-            piece = LivePiece.model_validate_json(line)
+            piece = StreamDelta.model_validate_json(line)
         except ValidationError:  # from another version of lensq; the next piece shows the gap
             return
         self._attempt = self._attempt or piece.attempt
@@ -142,7 +141,7 @@ async def stream(feed: Feed, chunks: Chunks) -> StreamingResponse:
 
 
 async def _events(
-    first: LivePiece | ChatCompletion, feed: Feed, chunks: Chunks
+    first: StreamDelta | ChatCompletion, feed: Feed, chunks: Chunks
 ) -> AsyncIterator[str]:
     yield chunks.opening(first.system_fingerprint)
     news: News | None = first

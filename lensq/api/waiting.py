@@ -9,11 +9,13 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi.concurrency import run_in_threadpool
 
-from lensq.infra.live import Follower
-from lensq.infra.queue import QueueError
-from lensq.infra.store import StoreError
-from lensq.jobs.life import Jobs
-from lensq.jobs.records import Job, ticket_of
+from lensq.infra.redis.token_stream import Follower
+from lensq.infra.redis.work_queue import QueueError
+from lensq.infra.store.base import StoreError
+from lensq.protocol.job import JobObject
+from lensq.service.jobs import JobService
+from lensq.service.records import full_id_of
+from lensq.service.services import Services
 
 POLL_SECONDS = 5  # a wake-up from Redis can be lost, so the store is asked as well
 LISTEN_SECONDS = 0.2
@@ -21,9 +23,9 @@ REMEMBERED = 512  # endings, for a caller who begins to wait just too late
 
 
 class Waiting:
-    def __init__(self, jobs: Jobs) -> None:
-        self.follower = Follower(str(jobs.settings.redis_url))
-        self._jobs = jobs
+    def __init__(self, services: Services) -> None:
+        self.follower = Follower(str(services.settings.redis_url))
+        self._services = services
         self._events: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
         self._lately_ended = deque[str](maxlen=REMEMBERED)
         self._closed = False
@@ -44,17 +46,23 @@ class Waiting:
     def close(self) -> None:
         """End every wait, now and from now on."""
         self._closed = True
-        for ticket in self._events:
-            self._wake(ticket)
+        for full_id in self._events:
+            self._wake(full_id)
 
-    async def until_ended(self, tenant: str, job: Job, seconds: float = math.inf) -> Job:
+    async def until_ended(
+        self, tenant: str, job: JobObject, seconds: float = math.inf
+    ) -> JobObject:
         """The job once it has ended, or as it is after `seconds` or when the API stops."""
         if job.ended or not seconds:
             return job
-        ticket, event, loop = ticket_of(tenant, job.id), asyncio.Event(), asyncio.get_running_loop()
+        full_id, event, loop = (
+            full_id_of(tenant, job.id),
+            asyncio.Event(),
+            asyncio.get_running_loop(),
+        )
         deadline = loop.time() + seconds
-        self._events[ticket].add(event)
-        if self._closed or ticket in self._lately_ended:  # since `job` was read, perhaps
+        self._events[full_id].add(event)
+        if self._closed or full_id in self._lately_ended:  # since `job` was read, perhaps
             event.set()
         try:
             while True:
@@ -63,26 +71,26 @@ class Waiting:
                         await event.wait()
                 event.clear()
                 with suppress(StoreError):  # the job is accepted, so a 503 would get it sent twice
-                    job = await run_in_threadpool(self._jobs.get, tenant, job.id)
+                    job = await run_in_threadpool(JobService(self._services).get, tenant, job.id)
                 if job.ended or loop.time() >= deadline or self._closed:
                     return job
         finally:
-            self._events[ticket].discard(event)
-            if not self._events[ticket]:
-                del self._events[ticket]
+            self._events[full_id].discard(event)
+            if not self._events[full_id]:
+                del self._events[full_id]
 
     def _listen(self, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:
         while not stop.is_set():
             try:
-                for ticket in self._jobs.queue.ended(LISTEN_SECONDS):
+                for full_id in self._services.queue.ended(LISTEN_SECONDS):
                     if stop.is_set():
                         return
-                    if ticket:
-                        loop.call_soon_threadsafe(self._wake, ticket)
+                    if full_id:
+                        loop.call_soon_threadsafe(self._wake, full_id)
             except QueueError:
                 stop.wait(1)
 
-    def _wake(self, ticket: str) -> None:
-        self._lately_ended.append(ticket)
-        for event in self._events.get(ticket, ()):
+    def _wake(self, full_id: str) -> None:
+        self._lately_ended.append(full_id)
+        for event in self._events.get(full_id, ()):
             event.set()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lensq.cli.ending import end, explained, interrupt_on_kill
+from lensq.cli.exit import end, explained, interrupt_on_kill
 from lensq.cli.options import ApiKey, OutputFile, Overwrite
 from lensq.cli.strict import StrictCommand
 

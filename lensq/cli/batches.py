@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from lensq.cli.config import CommandError
 from lensq.cli.output import Output
-from lensq.cli.progress import Progress, Status, duration, say
-from lensq.cli.setup import CommandError
+from lensq.cli.progress import Progress, StatusLine, duration, say
 from lensq.cli.spreadsheet import Columns
 from lensq.client import Batch, Client
-from lensq.jobs.bulk import view
-from lensq.jobs.bulk.result_lines import ResultLine
-from lensq.jobs.bulk.view import HALVES
+from lensq.protocol.batch import OUTPUT_KINDS, BatchObject, RequestCounts
+from lensq.protocol.result_line import ResultLine
 
 HEADINGS = ("ID", "STARTED", "STATUS", "DONE", "FAILED", "NAME")
 WAITING = "waiting for a worker"
@@ -43,7 +42,7 @@ def show_list(client: Client, limit: int, as_json: bool) -> None:
 
 
 def watch(batch: Batch) -> bool:
-    with Status(lambda: _standing(batch.state)) as status:
+    with StatusLine(lambda: _standing(batch.state)) as status:
         for _ in batch.progress():
             status.update()
     return _report(batch.state)
@@ -53,14 +52,14 @@ def write_results(
     batch: Batch, path: Path | None, overwrite: bool, failed_only: bool, wait: bool
 ) -> bool:
     """Lines wait on disk for a spreadsheet, whose columns are known only once all are seen."""
-    halves = HALVES[1:] if failed_only else HALVES
-    output = Output(path, f"{batch.id} {halves}", overwrite)
+    output_kinds = OUTPUT_KINDS[1:] if failed_only else OUTPUT_KINDS
+    output = Output(path, f"{batch.id} {output_kinds}", overwrite)
     output.check(None)
     with (
         tempfile.TemporaryFile() as spool,
-        Status(lambda: _standing(batch.state), quiet=path is None) as status,
+        StatusLine(lambda: _standing(batch.state), quiet=path is None) as status,
     ):
-        results = batch.lines(halves, wait, lambda _: status.update())
+        results = batch.lines(output_kinds, wait, lambda _: status.update())
         columns = Columns()
         if output.is_csv:
             for result in results:
@@ -75,7 +74,7 @@ def write_results(
     return _report(batch.state)
 
 
-def _report(state: view.Batch) -> bool:
+def _report(state: BatchObject) -> bool:
     say(_standing(state)[2])
     for note in state.errors.data if state.errors else ():
         say(_plain(note.message))
@@ -86,18 +85,18 @@ def _report(state: view.Batch) -> bool:
     return not spoilt and state.status not in ("cancelled", "expired")
 
 
-def _status_of(state: view.Batch) -> str:
+def _status_of(state: BatchObject) -> str:
     if state.status == "in_progress":
         return WAITING if state.workers == 0 else "running"
     return "reading its input" if state.status == "validating" else state.status
 
 
-def _standing(state: view.Batch) -> tuple[int, int, str]:
+def _standing(state: BatchObject) -> tuple[int, int, str]:
     counts = state.request_counts
     return counts.completed + counts.failed, counts.total, ", ".join(_facts(state))
 
 
-def _facts(state: view.Batch) -> Iterator[str]:
+def _facts(state: BatchObject) -> Iterator[str]:
     counts = state.request_counts
     yield f"{_status_of(state).capitalize()}: {_done(counts)} rows"
     if counts.failed:
@@ -108,14 +107,14 @@ def _facts(state: view.Batch) -> Iterator[str]:
         yield f"{state.rows_per_second:g} rows/s, {duration(state.seconds_left)} left"
 
 
-def _cells(state: view.Batch) -> tuple[str, ...]:
+def _cells(state: BatchObject) -> tuple[str, ...]:
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(state.created_at))
     name, counts = state.metadata.get("name") or state.input_url or "", state.request_counts
     name = _plain(f"retry of {name or state.retry_of}" if state.retry_of else name)
     return state.id, started, _status_of(state), _done(counts), f"{counts.failed:,}", name
 
 
-def _done(counts: view.Counts) -> str:
+def _done(counts: RequestCounts) -> str:
     return f"{counts.completed + counts.failed:,}/{counts.total:,}"
 
 

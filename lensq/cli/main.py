@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lensq.cli import batch_commands
-from lensq.cli.ending import end, explained, interrupt_on_kill
+from lensq.cli.exit import end, explained, interrupt_on_kill
 from lensq.cli.options import (
     ApiKey,
     DataDir,
@@ -15,7 +15,7 @@ from lensq.cli.options import (
     Dtype,
     DtypeName,
     Host,
-    Model,
+    ModelOption,
     OutputFile,
     Overwrite,
     Port,
@@ -93,15 +93,15 @@ def run(
     url: Annotated[str | None, typer.Option(help="A lensq server to do the work.")] = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
-    model: Model = None,
+    model: ModelOption = None,
     dtype: Dtype = DtypeName.auto,
     device: Device = "auto",
     quantize: Quantize = None,
 ) -> None:
     """Answer one prompt for each file or page. Run it again to resume."""
     with explained():
+        from lensq.cli.config import CommandError, choose_model, read_recipe, read_settings
         from lensq.cli.run import Run
-        from lensq.cli.setup import CommandError, choose_model, read_recipe, read_settings
         from lensq.client import Client
         from lensq.infra.settings import default_data_dir
 
@@ -141,14 +141,14 @@ def up(
     port: Port = 8000,
     host: Host = "127.0.0.1",
     data_dir: DataDir = None,
-    model: Model = None,
+    model: ModelOption = None,
     dtype: Dtype = DtypeName.auto,
     device: Device = "auto",
     quantize: Quantize = None,
 ) -> None:
     """Run the API, the tasks, a worker and a private Redis on this machine."""
     with explained():
-        from lensq.cli.setup import choose_model, read_settings
+        from lensq.cli.config import choose_model, read_settings
         from lensq.cli.up import run_all
 
         settings = read_settings()
@@ -167,7 +167,7 @@ def api(port: Port = 8000, host: Host = "127.0.0.1") -> None:
 
 @app.command(cls=StrictCommand)
 def worker(
-    model: Model = None,
+    model: ModelOption = None,
     dtype: Dtype = DtypeName.auto,
     device: Device = "auto",
     quantize: Quantize = None,

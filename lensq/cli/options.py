@@ -22,7 +22,7 @@ def _output_path(name: str) -> Path | None:
     return None if name == "-" else Path(name)
 
 
-Model = Annotated[
+ModelOption = Annotated[
     str | None,
     typer.Option(help="A hub name, name@revision or a folder. Default: the first of LENSQ_MODELS."),
 ]

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TextIO
 
 from lensq.cli import spreadsheet
+from lensq.cli.config import CommandError
 from lensq.cli.progress import Progress, say
-from lensq.cli.setup import CommandError
 from lensq.cli.spreadsheet import Columns
-from lensq.jobs.answer_lines import AnswerLine
+from lensq.protocol.answer_line import AnswerLine
 
 FIELDS = ["input", "text", "error", "finish_reason"]
 CHOICES = "name another output, or add --overwrite"

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from lensq.jobs.answer_lines import AnswerLine
+from lensq.protocol.answer_line import AnswerLine
 
 LINE_SECONDS = 10
 LOW_COVERAGE, MANY_ROWS = 0.5, 0.2  # of the model's probability; of the rows that have labels
@@ -40,7 +40,7 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-class Status:
+class StatusLine:
     """`standing` gives what is done, the total, and words for both."""
 
     def __init__(self, standing: Callable[[], tuple[int, int, str]], quiet: bool = False) -> None:
@@ -91,7 +91,7 @@ class Progress:
         self._labelled = self._low_coverage = 0
         self._started = self._counted = time.monotonic()
         self._first_error: AnswerLine | None = None
-        self.status = Status(self._standing, quiet)
+        self.status = StatusLine(self._standing, quiet)
 
     def __enter__(self) -> Self:
         self.start_clock()

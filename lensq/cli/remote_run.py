@@ -22,18 +22,17 @@ from lensq.client import Batch, Client, FailedError, Job, LensqError, RefusedErr
 from lensq.client.batch import OnProgress
 from lensq.client.client import Inputs
 from lensq.client.images import name_of
-from lensq.infra.store import Store
+from lensq.data.grants import is_s3
+from lensq.data.sources.files import Input
+from lensq.infra.store.base import Store
 from lensq.infra.threads import for_each
-from lensq.jobs.answer_lines import AnswerLine, Outcome
-from lensq.jobs.bulk import view
-from lensq.jobs.bulk.order import is_jsonl
-from lensq.jobs.bulk.result_lines import ResultLine
-from lensq.jobs.completion import ChatCompletion
-from lensq.jobs.errors import JobError
-from lensq.jobs.grants import is_s3
-from lensq.jobs.inputs import Input
-from lensq.jobs.kept import Kept, Report
-from lensq.jobs.recipe import Recipe
+from lensq.protocol.answer_line import AnswerLine, Outcome
+from lensq.protocol.batch import BatchObject, is_jsonl
+from lensq.protocol.completion import ChatCompletion
+from lensq.protocol.errors import JobError
+from lensq.protocol.recipe import Recipe
+from lensq.protocol.result_line import ResultLine
+from lensq.run.answer_cache import AnswerCache, Report
 
 RUNS = "runs"
 BATCH_BYTES = 192 * 2**20  # so that the server starts on some files while the rest are sent
@@ -99,7 +98,7 @@ class RemoteRun:
     ) -> None:
         self._client, self._recipe, self._store = client, recipe, store
         self._report, self._progress, self._fingerprint = report, progress, fingerprint
-        self._kept = Kept(store, recipe.question, fingerprint)
+        self._cache = AnswerCache(store, recipe.question, fingerprint)
         self._notes: list[str] = []
         self._names = defaultdict[str, list[str]](list)  # of the files still to do, by content
         self._is_waiting = False
@@ -124,7 +123,7 @@ class RemoteRun:
     def _follow_whole(self, name: str, batch: Batch, seen: set[Any] | None) -> None:
         known = 0
 
-        def expect(state: view.Batch) -> None:
+        def expect(state: BatchObject) -> None:
             nonlocal known
             self._report.expect(state.request_counts.total - known)
             known = state.request_counts.total
@@ -145,8 +144,8 @@ class RemoteRun:
         self._report.expect(len(files))
         for file in files:
             if (data := self._read(file)) is not None:
-                self._resume_or_note(self._kept.key_of(data), file.name)
-        place = self._kept.key_of(*(x.name.encode(errors="replace") for x in files[:1]), b"")
+                self._resume_or_note(self._cache.key_of(data), file.name)
+        place = self._cache.key_of(*(x.name.encode(errors="replace") for x in files[:1]), b"")
         parts = (f"{place} {number}" for number in count())
         for part in parts:
             if not (files and self._store.get(self._note_of(part), first=1)):
@@ -165,9 +164,9 @@ class RemoteRun:
 
     def _resume_or_note(self, key: str, name: str) -> None:
         """A document that lacks the answer for any page is sent whole."""
-        kept = self._kept.get(key)
-        pages: list[int | None] = [*range(1, kept.pages + 1)] if kept else []
-        found = {page: self._kept.get(key, page) for page in pages} or {None: kept}
+        cache = self._cache.get(key)
+        pages: list[int | None] = [*range(1, cache.pages + 1)] if cache else []
+        found = {page: self._cache.get(key, page) for page in pages} or {None: cache}
         results = {page: x.result for page, x in found.items() if x and x.result}
         if len(results) < len(found):
             self._names[key].append(name)
@@ -179,7 +178,7 @@ class RemoteRun:
         """Its name, key and content, unless a file with the same content was sent."""
         if (data := self._read(Input(name))) is None:
             return None
-        self._names[key := self._kept.key_of(data)].append(name)
+        self._names[key := self._cache.key_of(data)].append(name)
         return (name, key, data) if len(self._names[key]) == 1 else None
 
     def _follow_files(self, started: _Started) -> None:
@@ -187,7 +186,7 @@ class RemoteRun:
 
         def take(result: ResultLine) -> None:
             key, outcome = started.keys.get(name := str(result.name), name), result.outcome
-            self._kept.keep(key, result.page, outcome)
+            self._cache.keep(key, result.page, outcome)
             for name in self._names.get(key, ()):
                 self._write(name, result.page, outcome, resumed=False)
             done.append((key, result.page))
@@ -196,10 +195,10 @@ class RemoteRun:
         for key, _ in done:
             self._names.pop(key, None)
         for key, pages in Counter(key for key, page in done if page).items():
-            self._kept.keep_count(key, pages)
+            self._cache.keep_count(key, pages)
 
     def _follow(self, batch: Batch, on_progress: OnProgress) -> Iterator[ResultLine]:
-        def look_at(state: view.Batch) -> None:
+        def look_at(state: BatchObject) -> None:
             on_progress(state)
             if state.workers == 0 and not self._is_waiting:
                 _say_waiting(self._recipe.model)
@@ -251,7 +250,7 @@ class RemoteRun:
 
     def _note_of(self, part: str) -> str:
         where = f"{self._client.url} {self._recipe.model}"
-        return f"{RUNS}/{self._kept.key_of(where.encode(), part.encode())}"
+        return f"{RUNS}/{self._cache.key_of(where.encode(), part.encode())}"
 
     def _read(self, file: Input) -> bytes | None:
         try:

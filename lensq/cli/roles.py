@@ -6,13 +6,13 @@ import logging
 import os
 import threading
 
-from lensq.cli.setup import CommandError, choose_model, on_stop_signal, read_settings
+from lensq.cli.config import CommandError, choose_model, on_stop_signal, read_settings
 from lensq.infra.health import serve_health
 from lensq.infra.logs import start_logging
 from lensq.infra.processes import work_in_long_turns
 from lensq.infra.settings import Settings
-from lensq.infra.store import StoreError, UnsafeStoreError
-from lensq.jobs.life import Jobs
+from lensq.infra.store.base import StoreError, UnsafeStoreError
+from lensq.service.services import Services
 
 log = logging.getLogger(__name__)
 
@@ -20,53 +20,55 @@ log = logging.getLogger(__name__)
 def run_api(host: str, port: int) -> None:
     from lensq.api.app import Server
 
-    jobs = _connect()
-    require_keys_or_loopback(jobs.settings, host)
-    Server(jobs, host, port).run()
+    services = _connect()
+    require_keys_or_loopback(services.settings, host)
+    Server(services, host, port).run()
 
 
 def run_worker(model: str | None, device: str, dtype: str, quantize: str | None = None) -> None:
     import uvloop
 
-    from lensq.workers.vitals import Vitals
+    from lensq.workers.health import WorkerHealth
     from lensq.workers.worker import serve
 
-    jobs = _connect()
-    if "models" in jobs.settings.model_fields_set and not jobs.settings.served(model):
+    services = _connect()
+    if "models" in services.settings.model_fields_set and not services.settings.served(model):
         raise CommandError(f"{model} is not in LENSQ_MODELS, so no job would reach this worker")
 
-    vitals = Vitals()
-    if port := jobs.settings.health_port:
-        serve_health(port, vitals.is_healthy)
+    health = WorkerHealth()
+    if port := services.settings.health_port:
+        serve_health(port, health.is_healthy)
 
     async def work() -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         on_stop_signal(lambda: loop.call_soon_threadsafe(stop.set))
-        await serve(jobs, choose_model(jobs.settings, model, device, dtype, quantize), vitals, stop)
+        await serve(
+            services, choose_model(services.settings, model, device, dtype, quantize), health, stop
+        )
 
     uvloop.run(work())
 
 
 def run_tasks() -> None:
-    from lensq.tasks.serving import serve
+    from lensq.service.tasks.runner import serve
 
     stop = threading.Event()
     on_stop_signal(stop.set)
-    jobs = _connect()
-    if port := jobs.settings.health_port:
+    services = _connect()
+    if port := services.settings.health_port:
         serve_health(port, lambda: True)  # it ends if Celery does
-    stopped = serve(jobs, stop)
+    stopped = serve(services, stop)
     os._exit(0 if stopped else 1)  # a normal exit would wait for every task that is under way
 
 
 def require_keys_or_loopback(settings: Settings, host: str) -> None:
-    from lensq.api.access import is_loopback
+    from lensq.api.auth import is_loopback
 
     if settings.tenants is None and not is_loopback(host):
         raise CommandError(f"serving on {host} needs API keys: set LENSQ_TENANTS")
 
 
-def _connect() -> Jobs:
+def _connect() -> Services:
     settings = read_settings()
     if not (settings.store and settings.redis_url):
         raise CommandError(
@@ -76,11 +78,11 @@ def _connect() -> Jobs:
     work_in_long_turns()
     gc.freeze()  # what was imported stays, and rows come and go by the thousand
     gc.set_threshold(20_000)
-    jobs = Jobs.connect(settings)
+    services = Services.connect(settings)
     try:
-        jobs.store.check()
+        services.store.check()
     except UnsafeStoreError:
         raise
     except StoreError as error:  # it is checked again before the first write
         log.warning("the store does not answer yet: %s", error)
-    return jobs
+    return services

@@ -11,29 +11,30 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from lensq.cli.ending import interrupt_on_kill
+from lensq.cli.config import CommandError
+from lensq.cli.exit import interrupt_on_kill
 from lensq.cli.output import Output
 from lensq.cli.progress import Progress, say, say_skipped
 from lensq.cli.remote_run import RUNS, RemoteRun, fingerprint_of
 from lensq.cli.sample import estimate, sample_of, sample_path
-from lensq.cli.setup import CommandError
 from lensq.cli.spreadsheet import Columns
 from lensq.client import Client
-from lensq.infra.folder_store import DRAFTS, FolderStore
+from lensq.data.fetch import ImageFetcher
+from lensq.data.grants import is_s3
+from lensq.data.sources.files import Finder, Input, real_path
+from lensq.data.sources.jsonl import read_rows
+from lensq.data.streams import as_stream
+from lensq.grammar.trial import try_schema
 from lensq.infra.s3 import S3Path
 from lensq.infra.settings import LOCAL_TENANT, Settings
-from lensq.jobs.bulk.order import is_jsonl
-from lensq.jobs.bulk.ordering import Ordering
-from lensq.jobs.bulk.rows import BatchRow, read_rows
-from lensq.jobs.bulk.sources import s3_parts
-from lensq.jobs.files import as_stream
-from lensq.jobs.grants import is_s3
-from lensq.jobs.image_sources import ImageSources
-from lensq.jobs.inputs import Finder, Input, real_path
-from lensq.jobs.kept import ANSWERS, Report
-from lensq.jobs.recipe import Recipe
-from lensq.jobs.schema_trial import try_schema
-from lensq.workers.local_run import LocalRun
+from lensq.infra.store.folder import DRAFTS, FolderStore
+from lensq.protocol.batch import is_jsonl
+from lensq.protocol.recipe import Recipe
+from lensq.protocol.row import BatchRow
+from lensq.run.answer_cache import ANSWERS, Report
+from lensq.run.local import LocalRun
+from lensq.service.batches.ordering import Ordering
+from lensq.service.batches.sources import s3_parts
 from lensq.workers.model_choice import Loaded, ModelChoice
 
 T = TypeVar("T")
@@ -91,7 +92,7 @@ class Run:
                 stack.enter_context(progress)
                 return lines
 
-            sources = ImageSources(settings.model_copy(update={"tenants": None}), LOCAL_TENANT)
+            sources = ImageFetcher(settings.model_copy(update={"tenants": None}), LOCAL_TENANT)
             run = LocalRun(self.recipe, choice, sources, FolderStore(self.data_dir))
             say(f"Loading {choice.model}")
             _run_until_killed(run.answer(self._chosen(inputs, total), on_loaded))

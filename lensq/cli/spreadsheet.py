@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self, TextIO
 
-from lensq.jobs.answer_lines import AnswerLine
-from lensq.jobs.recipe import Recipe
+from lensq.protocol.answer_line import AnswerLine
+from lensq.protocol.recipe import Recipe
 
 ENCODING = "utf-8-sig"  # Excel reads UTF-8 only after this mark
 FIRST, OUTCOME = ["input", "page"], ["text", "finish_reason", "error"]

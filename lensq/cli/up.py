@@ -7,11 +7,11 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+from lensq.cli.config import CommandError, on_stop_signal
 from lensq.cli.roles import require_keys_or_loopback
-from lensq.cli.setup import CommandError, on_stop_signal
 from lensq.infra.logs import start_logging
-from lensq.infra.private_redis import private_redis
 from lensq.infra.processes import Tethered, python_module
+from lensq.infra.redis.private_server import private_redis
 from lensq.infra.settings import Settings, default_data_dir
 from lensq.workers.model_choice import ModelChoice
 

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from lensq.jobs.answer_lines import AnswerLine
-from lensq.jobs.completion import ChatCompletion
-from lensq.jobs.errors import Problem
+from lensq.protocol.answer_line import AnswerLine
+from lensq.protocol.completion import ChatCompletion
+from lensq.protocol.errors import Problem
 
-Schema = dict[str, Any] | type[BaseModel]
+SchemaLike = dict[str, Any] | type[BaseModel]
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Answer:
     json: Any
     labels: dict[str, float] | None
     response: ChatCompletion | None = field(repr=False)
-    schema: Schema | None = field(repr=False)
+    schema: SchemaLike | None = field(repr=False)
     label_coverage: float | None = None
     reasoning_content: str | None = None
     length_reason: str | None = None
     system_fingerprint: str | None = None
 
     @classmethod
-    def of(cls, line: AnswerLine, outcome: object, schema: Schema | None) -> Self:
+    def of(cls, line: AnswerLine, outcome: object, schema: SchemaLike | None) -> Self:
         response = outcome if isinstance(outcome, ChatCompletion) else None
         said = (line.text, line.error, line.finish_reason, line.json_, line.labels)
         why = (line.label_coverage, line.reasoning_content, line.length_reason)

@@ -5,24 +5,25 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from tempfile import SpooledTemporaryFile
 
-from lensq.client.answer import Answer, Schema
+from lensq.client.answer import Answer, SchemaLike
 from lensq.client.connection import Connection
 from lensq.client.errors import FailedError
-from lensq.jobs.bulk import view
-from lensq.jobs.bulk.result_lines import ResultLine
-from lensq.jobs.bulk.view import HALVES, Half
+from lensq.protocol.batch import NEXT_HEADER, OUTPUT_KINDS, BatchObject, OutputKind
+from lensq.protocol.result_line import ResultLine
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1
 PARTS = 64  # asked for at once, so that a download which breaks off loses little
 SPOOL_BYTES = 2**24
 
-OnProgress = Callable[[view.Batch], object]
+OnProgress = Callable[[BatchObject], object]
 
 
 class Batch:
     """`state` is the API's batch as it was last seen. Nothing here cancels it but `cancel`."""
 
-    def __init__(self, connection: Connection, state: view.Batch, schema: Schema | None) -> None:
+    def __init__(
+        self, connection: Connection, state: BatchObject, schema: SchemaLike | None
+    ) -> None:
         self.id, self.state = state.id, state
         self.skipped: list[str] = []  # what `submit_batch` passed over in a local folder
         self._connection, self._schema, self._path = connection, schema, f"/batches/{state.id}"
@@ -30,10 +31,10 @@ class Batch:
     def __repr__(self) -> str:
         return f"<Batch {self.id} {self.state.status}>"
 
-    def refresh(self) -> view.Batch:
+    def refresh(self) -> BatchObject:
         return self._call("GET")
 
-    def progress(self, timeout: float = math.inf) -> Iterator[view.Batch]:
+    def progress(self, timeout: float = math.inf) -> Iterator[BatchObject]:
         """Its state about once a second, until it has ended.
 
         Raises `FailedError` if its input could not be read, and `TimeoutError`.
@@ -49,7 +50,7 @@ class Batch:
             raise FailedError(state.errors.data[0].code, state.errors.data[0].message)
         yield state
 
-    def wait(self, timeout: float = math.inf) -> view.Batch:
+    def wait(self, timeout: float = math.inf) -> BatchObject:
         for _ in self.progress(timeout):
             pass
         return self.state
@@ -61,43 +62,49 @@ class Batch:
 
     def lines(
         self,
-        halves: Sequence[Half] = HALVES,
+        output_kinds: Sequence[OutputKind] = OUTPUT_KINDS,
         wait: bool = True,
         on_progress: OnProgress = lambda _: None,
     ) -> Iterator[ResultLine]:
         """As `results`, in the shape of the output file and the error file."""
-        cursors = dict.fromkeys(halves, 0)
+        cursors = dict.fromkeys(output_kinds, 0)
         for state in self.progress():
             on_progress(state)
-            for half in halves:
-                cursors[half] = yield from self._lines_after(half, cursors[half])
+            for output_kind in output_kinds:
+                cursors[output_kind] = yield from self._lines_after(
+                    output_kind, cursors[output_kind]
+                )
             if not wait:
                 return
 
-    def cancel(self) -> view.Batch:
+    def cancel(self) -> BatchObject:
         """Rows that are done are kept. It takes a few seconds to end."""
         return self._call("POST", "/cancel")
 
     def retry(self) -> "Batch":
         """A new batch of this one's failed rows."""
         made = self._connection.create(f"{self._path}/retry", None, None)
-        return Batch(self._connection, view.Batch.model_validate_json(made.content), self._schema)
+        return Batch(self._connection, BatchObject.model_validate_json(made.content), self._schema)
 
     def delete(self) -> None:
         self._connection.delete(self._path)
 
-    def _call(self, method: str, action: str = "") -> view.Batch:
+    def _call(self, method: str, action: str = "") -> BatchObject:
         answer = self._connection.call(method, self._path + action)
-        self.state = view.Batch.model_validate_json(answer.content)
+        self.state = BatchObject.model_validate_json(answer.content)
         return self.state
 
-    def _lines_after(self, half: Half, cursor: int) -> Generator[ResultLine, None, int]:
+    def _lines_after(
+        self, output_kind: OutputKind, cursor: int
+    ) -> Generator[ResultLine, None, int]:
         """Each download is whole before a line of it is given out, so no retry repeats one."""
         while True:
             with SpooledTemporaryFile(SPOOL_BYTES) as body:
                 asked = {"after": cursor, "parts": PARTS}
-                answer = self._connection.call("GET", f"{self._path}/{half}", body, params=asked)
+                answer = self._connection.call(
+                    "GET", f"{self._path}/{output_kind}", body, params=asked
+                )
                 yield from map(ResultLine.model_validate_json, body)
-            before, cursor = cursor, int(answer.headers[view.NEXT_HEADER])
+            before, cursor = cursor, int(answer.headers[NEXT_HEADER])
             if cursor < before + PARTS:
                 return cursor

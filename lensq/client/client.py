@@ -12,17 +12,17 @@ from pydantic import ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import DecimalSchema
 
-from lensq.client.answer import Schema
+from lensq.client.answer import SchemaLike
 from lensq.client.batch import Batch
 from lensq.client.connection import Connection
 from lensq.client.errors import RefusedError
 from lensq.client.images import Picture, is_url, name_of, url_of
 from lensq.client.job import Job
-from lensq.jobs.bulk import view
-from lensq.jobs.decimals import limit_decimal
-from lensq.jobs.errors import describe
-from lensq.jobs.recipe import Recipe
-from lensq.jobs.request import Detail
+from lensq.protocol.batch import BatchObject
+from lensq.protocol.chat import Detail
+from lensq.protocol.decimals import limit_decimal
+from lensq.protocol.errors import describe
+from lensq.protocol.recipe import Recipe
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 RETRY_SECONDS = 120
@@ -32,7 +32,7 @@ Inputs = str | os.PathLike[str] | Iterable[Picture | dict[str, Any]]
 
 class RecipeFields(TypedDict, total=False):
     prompt: str
-    schema: Schema
+    schema: SchemaLike
     labels: list[str]
     model: str
     detail: Detail
@@ -113,11 +113,11 @@ class Client:
         batch.skipped = skipped
         return batch
 
-    def job(self, job_id: str, schema: Schema | None = None) -> Job:
+    def job(self, job_id: str, schema: SchemaLike | None = None) -> Job:
         """Give its `schema` again to have the answer's `json` and `parsed`."""
         return Job(self._connection, self._get("/jobs", job_id), schema)
 
-    def batch(self, batch_id: str, schema: Schema | None = None) -> Batch:
+    def batch(self, batch_id: str, schema: SchemaLike | None = None) -> Batch:
         return self._batch(json.loads(self._get("/batches", batch_id)), schema)
 
     def batches(self) -> Iterator[Batch]:
@@ -137,8 +137,8 @@ class Client:
         path = folder if name is None else f"{folder}/{quote(name or ' ', safe='')}"
         return self._connection.call("GET", path).content
 
-    def _batch(self, state: object, schema: Schema | None) -> Batch:
-        return Batch(self._connection, view.Batch.model_validate(state), schema)
+    def _batch(self, state: object, schema: SchemaLike | None) -> Batch:
+        return Batch(self._connection, BatchObject.model_validate(state), schema)
 
     def _input_of(self, inputs: Inputs, skipped: list[str]) -> dict[str, str]:
         """What is passed over in a local folder is added to `skipped`."""
@@ -172,7 +172,7 @@ class Client:
 
 def _files_in(path: Path, skipped: list[str]) -> list[Path]:
     """A link in the folder that leads nowhere has nothing to upload, so it is skipped too."""
-    from lensq.jobs.inputs import Finder  # which loads boto3
+    from lensq.data.sources.files import Finder
 
     finder, files = Finder([]), []
     for file in (Path(found.name) for found in finder.find([str(path)])):

@@ -9,7 +9,7 @@ import httpx2
 from pydantic import ValidationError
 
 from lensq.client.errors import LensqError, RefusedError, UnreachableError
-from lensq.jobs.errors import ErrorBody
+from lensq.protocol.errors import ErrorBody
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 15
 TIMEOUT = httpx2.Timeout(600, connect=10)

@@ -9,7 +9,7 @@ from typing import IO
 
 from PIL import ExifTags, Image
 
-from lensq.jobs.files import FILE_ID
+from lensq.protocol.file import FILE_ID
 
 INLINE_BYTES = 16 * 2**20  # a larger file is uploaded by itself
 URL_STARTS = ("data:", "s3://", "https://", "http://")

@@ -3,12 +3,12 @@
 import math
 import time
 
-from lensq.client.answer import Answer, Schema
+from lensq.client.answer import Answer, SchemaLike
 from lensq.client.connection import Connection
 from lensq.client.errors import FailedError
-from lensq.jobs import records
-from lensq.jobs.answer_lines import AnswerLine, require_whole_json
-from lensq.jobs.errors import Problem
+from lensq.protocol.answer_line import AnswerLine, require_whole_json
+from lensq.protocol.errors import Problem
+from lensq.protocol.job import JobObject
 
 WAIT_SECONDS = 30  # less than a proxy lets a call stay silent
 
@@ -16,15 +16,15 @@ WAIT_SECONDS = 30  # less than a proxy lets a call stay silent
 class Job:
     """`state` is the API's job as it was last seen."""
 
-    def __init__(self, connection: Connection, body: bytes, schema: Schema | None) -> None:
-        self.state = records.Job.model_validate_json(body)
+    def __init__(self, connection: Connection, body: bytes, schema: SchemaLike | None) -> None:
+        self.state = JobObject.model_validate_json(body)
         self.id = self.state.id
         self._connection, self._schema = connection, schema
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.state.status}>"
 
-    def refresh(self) -> records.Job:
+    def refresh(self) -> JobObject:
         return self._call("GET")
 
     def wait(self, timeout: float = math.inf) -> Answer:
@@ -42,14 +42,14 @@ class Job:
             raise FailedError(outcome.code, outcome.message)
         return Answer.of(AnswerLine.of(None, None, outcome, is_json), outcome, self._schema)
 
-    def cancel(self) -> records.Job:
+    def cancel(self) -> JobObject:
         return self._call("POST", "/cancel")
 
     def delete(self) -> None:
         self._connection.delete(f"/jobs/{self.id}")
 
-    def _call(self, method: str, action: str = "", wait: int = 0) -> records.Job:
+    def _call(self, method: str, action: str = "", wait: int = 0) -> JobObject:
         path, headers = f"/jobs/{self.id}{action}", {"Prefer": f"wait={wait}"}
         answer = self._connection.call(method, path, headers=headers)
-        self.state = records.Job.model_validate_json(answer.content)
+        self.state = JobObject.model_validate_json(answer.content)
         return self.state

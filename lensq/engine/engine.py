@@ -6,47 +6,47 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lensq.engine.block_pool import BlockPool
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.encoder_cache import EncoderCache
-from lensq.engine.generation_config import GenerationConfig
-from lensq.engine.hardware import Hardware
-from lensq.engine.label_tree import tree_of
-from lensq.engine.labelling import Labelling, TwoReadings
-from lensq.engine.memory import count_blocks
+from lensq.engine.core.block_pool import BlockPool
+from lensq.engine.core.scheduler import Scheduler, SchedulerOutput
+from lensq.engine.core.sequence import Sequence
+from lensq.engine.executor.encoder_cache import EncoderCache
+from lensq.engine.executor.memory import count_blocks
+from lensq.engine.executor.runner import Runner
+from lensq.engine.executor.runtime_config import RuntimeConfig
+from lensq.engine.executor.self_check import check_for
+from lensq.engine.inputs.vocabulary import Vocabulary
+from lensq.engine.layers.weights import Weights
 from lensq.engine.models.family import Family
 from lensq.engine.models.registry import family_of
-from lensq.engine.models.weights import Weights
 from lensq.engine.options import EngineOptions
-from lensq.engine.reply import Replies, Room
+from lensq.engine.outputs.generation import RequestState, TokenBudget
+from lensq.engine.outputs.label_tree import tree_of
+from lensq.engine.outputs.labels import DebiasedLabelScorer, LabelScorer
 from lensq.engine.request import (
     DEFAULT_MAX_TOKENS,
-    Answer,
     Delta,
     Failure,
     ModelError,
     Request,
     RequestError,
+    RequestOutput,
     Sampling,
     TokenMask,
 )
-from lensq.engine.runner import Runner
-from lensq.engine.sampler import Choice, Choices
-from lensq.engine.scheduler import Plan, Scheduler
-from lensq.engine.self_check import check_for
-from lensq.engine.sequence import Sequence
-from lensq.engine.steering import Steering
-from lensq.engine.vocabulary import Vocabulary
+from lensq.engine.sampling.generation_config import GenerationConfig
+from lensq.engine.sampling.logits_processors import LogitsControls
+from lensq.engine.sampling.sampler import SampledToken, SamplerOutput
 from lensq.kernels.blocks import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 _GREEDY = Sampling()
 
 
-class Unread(NamedTuple):
+class PendingStep(NamedTuple):
     """A step whose tokens the host has not read, and the sequence that is due one in each row."""
 
-    choices: Choices
+    choices: SamplerOutput
     due: dict[int, Sequence]
 
 
@@ -55,39 +55,39 @@ class Engine:
 
     @torch.inference_mode()
     def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, hardware: Hardware | None = None
+        self, checkpoint: Checkpoint, options: EngineOptions, runtime: RuntimeConfig | None = None
     ) -> None:
         """Raises `ModelError`, or `KernelMismatchError` if this device computes wrongly."""
         family, awq_group = family_of(checkpoint), checkpoint.awq_group
         self._generation_config = GenerationConfig(checkpoint)
         stored_dtype = None if family.overflows_float16 else checkpoint.stored_dtype
-        self.hardware = hardware = hardware or Hardware.choose(options, stored_dtype)
-        check_for(family, awq_group, hardware)
-        kernels, device, dtype = hardware.kernels, hardware.device, hardware.dtype
+        self.runtime = runtime = runtime or RuntimeConfig.choose(options, stored_dtype)
+        check_for(family, awq_group, runtime)
+        kernels, device, dtype = runtime.kernels, runtime.device, runtime.dtype
         try:
             weights = Weights(checkpoint.tensors(), kernels, device, dtype, awq_group)
             encoder, decoder = family.load(weights)
             weights.finish()
-            blocks = count_blocks(family, encoder, decoder, hardware, options)
+            blocks = count_blocks(family, encoder, decoder, runtime, options)
         except torch.OutOfMemoryError as error:
             raise _no_room(checkpoint, family) from error
         if blocks < 1:
             raise _no_room(checkpoint, family)
-        images = EncoderCache(encoder, hardware, options.encoder_cache_bytes)
-        self.runner = Runner(decoder, images, hardware, blocks)
+        images = EncoderCache(encoder, runtime, options.encoder_cache_bytes)
+        self.runner = Runner(decoder, images, runtime, blocks)
         self.scheduler = Scheduler(
-            BlockPool(blocks), hardware.step_tokens, hardware.step_sequences, hardware.admit_share
+            BlockPool(blocks), runtime.step_tokens, runtime.step_sequences, runtime.admit_share
         )
         self._config = family.decoder
         self._vocabulary = Vocabulary(checkpoint, family.end_tokens, family.decoder.vocabulary)
-        self._drafts: dict[str, Replies | Labelling | TwoReadings] = {}
+        self._states: dict[str, RequestState | LabelScorer | DebiasedLabelScorer] = {}
         self._deltas: list[Delta] = []
-        self._ended: list[Answer | Failure] = []
-        self._unread: Unread | None = None
+        self._ended: list[RequestOutput | Failure] = []
+        self._pending_step: PendingStep | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._drafts)
+        return bool(self._states)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -96,30 +96,32 @@ class Engine:
 
     def add(self, request: Request, mask: TokenMask | None = None) -> None:
         """Raises `RequestError` unless the request could finish on an empty engine."""
-        if request.id in self._drafts:
+        if request.id in self._states:
             raise ValueError(f"request {request.id} is already in the engine")
-        draft: Replies | Labelling | TwoReadings
+        state: RequestState | LabelScorer | DebiasedLabelScorer
         request, asked = self._generation_config.apply(request), request.sampling.max_tokens
         if request.labels:
             depth = tree_of(request.labels, request.letters, self._vocabulary).depth
             free = self._free_after(request, depth, "the longest label has") - depth
             if unlisted := request.prompt.unlisted:
-                draft = TwoReadings(request, unlisted, _room(asked, free), self._vocabulary)
+                state = DebiasedLabelScorer(
+                    request, unlisted, _budget_for(asked, free), self._vocabulary
+                )
             else:
-                draft = Labelling(request, _room(asked, free), self._vocabulary)
+                state = LabelScorer(request, _budget_for(asked, free), self._vocabulary)
         else:
-            room = _room(asked, self._free_after(request, asked, "max_tokens is"))
-            # A stretch of several tokens would take the whole step off its CUDA graph.
-            draft = Replies(request, room, self._vocabulary, mask, not self.hardware.capture)
-        self._drafts[request.id] = draft
-        for sequence in draft.branches:
+            budget = _budget_for(asked, self._free_after(request, asked, "max_tokens is"))
+            # A scheduled sequence of several tokens would take the whole step off its CUDA graph.
+            state = RequestState(request, budget, self._vocabulary, mask, not self.runtime.capture)
+        self._states[request.id] = state
+        for sequence in state.branches:
             sequence.switch_table(self._config.rope.table_for(len(sequence.token_ids)))
             self.scheduler.add(sequence)
 
     def cancel(self, request_id: str) -> None:
         """Drop a request, if it is still here. No outcome follows for it."""
-        if draft := self._drafts.pop(request_id, None):
-            for sequence in draft.branches:
+        if state := self._states.pop(request_id, None):
+            for sequence in state.branches:
                 self.scheduler.remove(sequence)
 
     def take_deltas(self) -> list[Delta]:
@@ -128,7 +130,7 @@ class Engine:
         return deltas
 
     @torch.inference_mode()
-    def step(self) -> list[Answer | Failure]:
+    def step(self) -> list[RequestOutput | Failure]:
         """Advance by one plan, and return what ended. Raises only if it cannot go on at all.
 
         With overlap, the plan is queued on the device before the last plan's tokens are read. The
@@ -137,80 +139,84 @@ class Engine:
         # One plan can be spent on making room. More would be a fault, and a hang if it went unseen.
         if plan := self.scheduler.plan() or self.scheduler.plan():
             self._launch(plan)
-        elif self.busy and not self._unread:
+        elif self.busy and not self._pending_step:
             raise RuntimeError("the scheduler has requests, and can plan none of them")
-        if not (plan and self.hardware.overlap):
+        if not (plan and self.runtime.overlap):
             self._collect()
         ended, self._ended = self._ended, []
         return ended
 
-    def _launch(self, plan: Plan) -> None:
+    def _launch(self, plan: SchedulerOutput) -> None:
         try:
-            logits = self.runner.run(plan, self._unread.choices.token_ids if self._unread else None)
+            logits = self.runner.run(
+                plan, self._pending_step.choices.token_ids if self._pending_step else None
+            )
         except Exception as error:
             self._collect()
             return self._isolate(plan, error)
         self._collect()
         try:
-            self._unread = self._sample(logits, plan)
+            self._pending_step = self._sample(logits, plan)
         except Exception as error:
             self._isolate(plan, error)
 
-    def _sample(self, logits: Tensor, plan: Plan) -> Unread:
+    def _sample(self, logits: Tensor, plan: SchedulerOutput) -> PendingStep:
         settings, draws = [_GREEDY] * len(plan), [0.0] * len(plan)
-        steering, due, going_on = dict[int, Steering](), dict[int, Sequence](), list[int]()
+        controls, due, going_on = dict[int, LogitsControls](), dict[int, Sequence](), list[int]()
         for row, (sequence, _, _) in enumerate(plan):
-            draft = self._drafts.get(sequence.request.id)
-            if not (draft and sequence.caught_up and (branch := draft.branches.get(sequence))):
+            state = self._states.get(sequence.request.id)
+            if not (state and sequence.caught_up and (branch := state.branches.get(sequence))):
                 continue
             try:
-                own = branch.steering()
+                own = branch.controls()
             except RequestError as error:
                 self._end(Failure(sequence.request.id, error.code, error.message))
                 continue
             settings[row], draws[row], due[row] = branch.sampling, branch.draw, sequence
             if own:
-                steering[row] = own
+                controls[row] = own
             if branch.may_go_on and not (own and own.probes):  # probes may overrule the sampler
                 going_on.append(row)
-        choices = Choices(logits, settings, draws, steering)
+        choices = SamplerOutput(logits, settings, draws, controls)
         for row in going_on:
             due[row].pending = row
-        return Unread(choices, due)
+        return PendingStep(choices, due)
 
     def _collect(self) -> None:
         """Wait for the tokens that are unread, and record them."""
-        if not (unread := self._unread):
+        if not (step := self._pending_step):
             return
-        self._unread, choices = None, unread.choices.read()
-        for row, sequence in unread.due.items():
-            sequence.pending, draft = None, self._drafts.get(sequence.request.id)
-            wanted = draft and sequence in draft.branches
+        self._pending_step, choices = None, step.choices.read()
+        for row, sequence in step.due.items():
+            sequence.pending, state = None, self._states.get(sequence.request.id)
+            wanted = state and sequence in state.branches
             if wanted and (outcome := self._record(sequence, choices[row])):
                 self._end(outcome)
 
-    def _end(self, outcome: Answer | Failure) -> None:
+    def _end(self, outcome: RequestOutput | Failure) -> None:
         self._ended.append(outcome)
         self.cancel(outcome.id)
 
-    def _record(self, sequence: Sequence, choice: Choice | None) -> Answer | Failure | None:
+    def _record(
+        self, sequence: Sequence, choice: SampledToken | None
+    ) -> RequestOutput | Failure | None:
         request_id = sequence.request.id
         if choice is None:
-            message = f"the model overflowed in {self.hardware.dtype}; try a wider dtype"
+            message = f"the model overflowed in {self.runtime.dtype}; try a wider dtype"
             return Failure(request_id, "engine_error", message)
-        draft = self._drafts[request_id]
+        state = self._states[request_id]
         try:
-            forks = draft.extend(sequence, choice, self._deltas)
+            forks = state.extend(sequence, choice, self._deltas)
         except RequestError as error:
             return Failure(request_id, error.code, error.message)
         for fork in forks:
             self.scheduler.add(fork, first=True)
             self._follow_rope_table(fork)
-        if sequence in draft.branches:
+        if sequence in state.branches:
             self._follow_rope_table(sequence)
         else:
             self.scheduler.remove(sequence)
-        return None if draft.branches else draft.answer()
+        return None if state.branches else state.answer()
 
     def _follow_rope_table(self, sequence: Sequence) -> None:
         """A sequence that outgrows its table is computed again, from the start, with the next."""
@@ -219,15 +225,15 @@ class Engine:
             sequence.switch_table(table)
             self.scheduler.add(sequence, first=True)
 
-    def _isolate(self, plan: Plan, error: Exception) -> None:
+    def _isolate(self, plan: SchedulerOutput, error: Exception) -> None:
         """Retry in smaller steps if memory ran out, or singly. What fails alone is to blame."""
         log.error("a step of %d sequences failed", len(plan), exc_info=error)
-        if self.hardware.device.type == "cuda":
+        if self.runtime.device.type == "cuda":
             torch.cuda.synchronize()  # raises again if the device is lost, which is nobody's fault
         if isinstance(error, torch.OutOfMemoryError | MemoryError) and self.scheduler.shrink(plan):
             return
         self.scheduler.undo(plan)
-        if len(plan) == 1 and (request_id := plan[0].sequence.request.id) in self._drafts:
+        if len(plan) == 1 and (request_id := plan[0].sequence.request.id) in self._states:
             message = f"the engine failed on this job: {type(error).__name__}: {error}"
             self._end(Failure(request_id, "engine_error", message))
 
@@ -248,10 +254,10 @@ class Engine:
         return limit - prompt
 
 
-def _room(asked: int | None, free: int) -> Room:
+def _budget_for(asked: int | None, free: int) -> TokenBudget:
     """No blocks are reserved for it: an answer takes them as it grows."""
     wanted = asked or DEFAULT_MAX_TOKENS
-    return Room(wanted) if wanted <= free else Room(free, "context")
+    return TokenBudget(wanted) if wanted <= free else TokenBudget(free, "context")
 
 
 def _no_room(checkpoint: Checkpoint, family: Family) -> ModelError:

@@ -10,7 +10,7 @@ class EngineOptions:
     device: str = "auto"  # "cpu", "cuda" or "cuda:N"
     dtype: str = "auto"  # "float32", "bfloat16" or "float16"
     kernels: str = "auto"  # "reference", "cpu" or "triton"
-    quantize: str | None = None  # "int8" on a CPU, "fp8" on a GPU; None leaves products exact
+    quantize: str | None = None  # "int8" on a CPU, "fp8" on a GPU; None leaves matmuls exact
     kv_cache_bytes: int | None = None
     encoder_cache_bytes: int = 256 * 2**20
     step_tokens: int | None = None  # the most tokens that one step computes

@@ -11,7 +11,7 @@ from PIL import Image
 DEFAULT_MAX_TOKENS = 8192
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
-Detail = Literal["low", "auto", "high"]
+ImageDetail = Literal["low", "auto", "high"]
 FinishReason = Literal["stop", "length"]
 LengthReason = Literal["max_tokens", "context", "repetition"]
 # Where a prompt ends: inside a thinking model's reasoning, or where the model may begin some.
@@ -40,7 +40,7 @@ class ImagePart:
     """An 8-bit RGB image, and how closely to look at it."""
 
     image: Image.Image
-    detail: Detail = "auto"
+    detail: ImageDetail = "auto"
     max_pixels: int | None = None  # after resizing; only for families that keep an image's size
 
 
@@ -84,7 +84,7 @@ class Prompt:
     token_ids: list[int]
     spans: tuple[ImageSpan, ...] = ()
     # Each token's place on RoPE's axes, [tokens, 3]. None where that is its index on all three.
-    places: npt.NDArray[np.int32] | None = None
+    positions: npt.NDArray[np.int32] | None = None
     thinking: Thinking | None = None
     unlisted: "Prompt | None" = None  # for a small model: the same without its list of labels
 
@@ -158,7 +158,7 @@ class Logprob:
 
 
 @dataclass(frozen=True)
-class Answer:
+class RequestOutput:
     id: str
     text: str  # without the stop string or the end token
     finish_reason: FinishReason
@@ -170,7 +170,7 @@ class Answer:
     reasoning: str | None = None
     labels: dict[str, float] | None = None  # each one's probability among them
     label_coverage: float | None = None  # the share of all probability that they hold together
-    others: tuple["Answer", ...] = ()  # the choices after this first one
+    others: tuple["RequestOutput", ...] = ()  # the choices after this first one
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ class _Json(_Text):
             "level": record.levelname,
             "message": (message := record.getMessage()),
         }
-        if ticket := _TICKET.search(message):
-            line |= ticket.groupdict()
+        if full_id := _TICKET.search(message):
+            line |= full_id.groupdict()
         if record.exc_info:
             line["error"] = self.formatException(record.exc_info)
         return json.dumps(line)

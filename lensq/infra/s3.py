@@ -11,7 +11,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
-from lensq.infra.store import StoreError
+from lensq.infra.store.base import StoreError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

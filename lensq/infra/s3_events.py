@@ -14,7 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from lensq.infra.s3 import S3Path
-from lensq.infra.store import StoreError
+from lensq.infra.store.base import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class _Body(BaseModel):
 
 
 @dataclass(frozen=True)
-class Message:
+class SqsMessage:
     receipt: str
     created: list[S3Path]
 
@@ -51,7 +51,7 @@ class S3Events:
         with _as_store_error():
             self._sqs = boto3.Session().client("sqs", region[1] if region else None, config=config)
 
-    def burst(self) -> list[Message]:
+    def burst(self) -> list[SqsMessage]:
         """Wait for a message, and go on collecting until there is a pause."""
         messages, started = self._receive(POLL_SECONDS), time.monotonic()
         while 0 < len(messages) < BURST_MESSAGES and time.monotonic() - started < BURST_SECONDS:
@@ -60,7 +60,7 @@ class S3Events:
             messages += more
         return messages
 
-    def delete(self, messages: list[Message]) -> None:
+    def delete(self, messages: list[SqsMessage]) -> None:
         for first in range(0, len(messages), PAGE):
             page = enumerate(messages[first : first + PAGE])
             with _as_store_error():
@@ -69,7 +69,7 @@ class S3Events:
                     Entries=[{"Id": str(n), "ReceiptHandle": x.receipt} for n, x in page],
                 )
 
-    def _receive(self, seconds: int) -> list[Message]:
+    def _receive(self, seconds: int) -> list[SqsMessage]:
         with _as_store_error():
             found = self._sqs.receive_message(
                 QueueUrl=self._url,
@@ -82,7 +82,7 @@ class S3Events:
             if (created := _created(message["Body"])) is None:  # left for the dead-letter queue
                 log.warning("SQS message %s is not an S3 event", message["MessageId"])
             else:
-                messages.append(Message(message["ReceiptHandle"], created))
+                messages.append(SqsMessage(message["ReceiptHandle"], created))
         return messages
 
 

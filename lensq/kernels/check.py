@@ -9,16 +9,16 @@ from torch import Tensor
 
 from lensq.kernels.awq import AwqWeight
 from lensq.kernels.blocks import BLOCK_TOKENS
-from lensq.kernels.groups import group_rows
-from lensq.kernels.layout import NO_SLOT, Pages, Segments, cache_shape
+from lensq.kernels.layout import NO_SLOT, AttentionMetadata, Segments, cache_shape
 from lensq.kernels.reference import ACTIVATIONS, Kernels
+from lensq.kernels.shared_prefixes import prefix_table
 
 # The largest error allowed in any element, as a share of its size plus the mean size in its tensor.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 # A value halfway between two 8-bit ones may round either way, so these get bfloat16's in any dtype.
 EIGHT_BITS = ("int8_linear", "fp8_linear")
 
-Run = Callable[[Kernels], list[Tensor]]
+Case = Callable[[Kernels], list[Tensor]]
 
 
 class KernelMismatchError(RuntimeError):
@@ -50,7 +50,7 @@ class Shapes:
         (45, 150),
     )
     # A step of decodes: (blocks of a shared prefix, each member's context). 0 blocks is no group.
-    groups: tuple[tuple[int, tuple[int, ...]], ...] = (
+    shared_prefixes: tuple[tuple[int, tuple[int, ...]], ...] = (
         (9, (145, 160, 300)),
         (4, (65, 90)),
         (0, (70, 0)),
@@ -65,30 +65,30 @@ class Cases:
         self._generator = torch.Generator().manual_seed(seed)
         self._tokens = sum(queries for queries, _ in shapes.sequences)
 
-    def linear(self) -> Run:
+    def linear(self) -> Case:
         return self._linear("linear")
 
-    def tower_linear(self) -> Run:
+    def tower_linear(self) -> Case:
         return self._linear("tower_linear", self._shapes.tower_width)
 
-    def tied_linear(self) -> Run:
+    def tied_linear(self) -> Case:
         width, rows = self._shapes.width, min(self._shapes.inner, 1000)
         table, x = self._draw(rows, width) * width**-0.5, self._draw(self._tokens, width)
         token_ids = torch.randperm(rows, generator=self._generator).to(self._device, torch.int32)
 
         def run(kernels: Kernels) -> list[Tensor]:
-            look_up, product = kernels.tied_linear(table)
-            return [look_up(token_ids), look_up(token_ids[:1]), product(x)]
+            look_up, matmul = kernels.tied_linear(table)
+            return [look_up(token_ids), look_up(token_ids[:1]), matmul(x)]
 
         return run
 
-    def int8_linear(self) -> Run:
+    def int8_linear(self) -> Case:
         return self._linear("int8_linear")
 
-    def fp8_linear(self) -> Run:
+    def fp8_linear(self) -> Case:
         return self._linear("fp8_linear")
 
-    def awq_linear(self) -> Run:
+    def awq_linear(self) -> Case:
         inputs, outputs, group = self._shapes.awq
         words, zeros = (
             torch.randint(-(2**31), 2**31, (rows, outputs // 8), generator=self._generator).int()
@@ -102,76 +102,82 @@ class Cases:
             kernels.awq_linear(weight, b)(x) for b in (None, bias) for x in steps
         ]
 
-    def add_rms_norm(self) -> Run:
+    def add_rms_norm(self) -> Case:
         return self._add_norm("add_rms_norm", self._shapes.width, parameters=1)
 
-    def add_layer_norm(self) -> Run:
+    def add_layer_norm(self) -> Case:
         return self._add_norm("add_layer_norm", self._shapes.tower_width, parameters=2)
 
-    def gated_silu(self) -> Run:
+    def gated_silu(self) -> Case:
         gate_up = self._draw(self._tokens, 2 * self._shapes.inner) * 4
         return lambda kernels: [kernels.gated_silu(gate_up)]
 
-    def norm_heads(self) -> Run:
+    def norm_heads(self) -> Case:
         shapes = self._shapes
         qkv = self._draw(self._tokens, shapes.heads + 2 * shapes.kv_heads, shapes.head_size) * 3
         weights = self._draw(shapes.heads + shapes.kv_heads, shapes.head_size)
         return lambda kernels: [kernels.norm_heads(qkv.clone(), weights, 1e-1)]
 
-    def tower_rope(self) -> Run:
+    def tower_rope(self) -> Case:
         qkv = self._draw(self._tokens, 3, self._shapes.tower_heads, self._shapes.tower_head_size)
         angles = self._draw(self._tokens, self._shapes.tower_head_size // 2).float() * 3
         return lambda kernels: [kernels.tower_rope(qkv.clone(), angles.cos(), angles.sin())]
 
-    def rope_and_store(self) -> Run:
+    def rope_and_store(self) -> Case:
         shapes = self._shapes
-        cache, pages = self._paged(shapes.sequences)
+        cache, metadata = self._paged(shapes.sequences)
         qkv = self._draw(self._tokens, shapes.heads + 2 * shapes.kv_heads, shapes.head_size)
         angles = self._draw(self._tokens, shapes.head_size // 2).float() * 3
 
         def run(kernels: Kernels) -> list[Tensor]:
             written = cache.nan_to_num(1.0)
-            queries = kernels.rope_and_store(qkv, angles.cos(), angles.sin(), written, pages.slots)
+            queries = kernels.rope_and_store(
+                qkv, angles.cos(), angles.sin(), written, metadata.slots
+            )
             return [queries, written]
 
         return run
 
-    def paged_attention(self) -> Run:
-        cache, pages = self._paged(self._shapes.sequences)
+    def paged_attention(self) -> Case:
+        cache, metadata = self._paged(self._shapes.sequences)
         queries = self._draw(self._tokens, self._shapes.heads, self._shapes.head_size) * 2
-        return lambda kernels: [kernels.paged_attention(queries, cache, pages)]
+        return lambda kernels: [kernels.paged_attention(queries, cache, metadata)]
 
-    def grouped_attention(self) -> Run:
+    def grouped_attention(self) -> Case:
         """`paged_attention` again, with the members of each group scattered over the step."""
         shapes = self._shapes
-        contexts = [context for _, members in shapes.groups for context in members]
+        contexts = [context for _, members in shapes.shared_prefixes for context in members]
         order = torch.randperm(len(contexts), generator=self._generator)
-        cache, pages = self._paged(tuple((1, contexts[n]) for n in order.tolist()))
-        places = order.argsort().split([len(members) for _, members in shapes.groups])
-        groups = [(n, x.tolist()) for (n, _), x in zip(shapes.groups, places, strict=True) if n]
-        for blocks, members in groups:
-            pages.block_tables[members, :blocks] = pages.block_tables[members[0], :blocks].clone()
-        rows = torch.from_numpy(group_rows(groups, len(contexts))).to(self._device)
+        cache, metadata = self._paged(tuple((1, contexts[n]) for n in order.tolist()))
+        places = order.argsort().split([len(members) for _, members in shapes.shared_prefixes])
+        shared_prefixes = [
+            (n, x.tolist()) for (n, _), x in zip(shapes.shared_prefixes, places, strict=True) if n
+        ]
+        for blocks, members in shared_prefixes:
+            metadata.block_tables[members, :blocks] = metadata.block_tables[
+                members[0], :blocks
+            ].clone()
+        rows = torch.from_numpy(prefix_table(shared_prefixes, len(contexts))).to(self._device)
         queries = self._draw(len(contexts), shapes.heads, shapes.head_size) * 2
         return lambda kernels: [
-            kernels.paged_attention(queries, cache, replace(pages, groups=rows))
+            kernels.paged_attention(queries, cache, replace(metadata, shared_prefixes=rows))
         ]
 
-    def tower_attention(self) -> Run:
+    def tower_attention(self) -> Case:
         shapes = self._shapes
         qkv = self._draw(sum(shapes.segments), 3, shapes.tower_heads, shapes.tower_head_size)
         qkv[:, 0] *= 2
         segments = Segments.of(shapes.segments, self._device)
         return lambda kernels: [kernels.tower_attention(qkv[:, 0], qkv[:, 1], qkv[:, 2], segments)]
 
-    def _linear(self, operation: str, width: int | None = None) -> Run:
+    def _linear(self, operation: str, width: int | None = None) -> Case:
         width, inner = width or self._shapes.width, min(self._shapes.inner, 1024)
         x, bias = self._draw(self._tokens, width), self._draw(inner)
         weight = self._draw(inner, width) * width**-0.5
         forms = [(None, None), (bias, None), *((bias, name) for name in ACTIVATIONS)]
         return lambda kernels: [getattr(kernels, operation)(weight, *form)(x) for form in forms]
 
-    def _add_norm(self, operation: str, width: int, parameters: int) -> Run:
+    def _add_norm(self, operation: str, width: int, parameters: int) -> Case:
         residual = self._draw(self._tokens, width).float() * 3 + 1
         arguments = [self._draw(self._tokens, width), *self._draw(parameters, width), 1e-2]
 
@@ -181,7 +187,7 @@ class Cases:
 
         return run
 
-    def _paged(self, sequences: tuple[tuple[int, int], ...]) -> tuple[Tensor, Pages]:
+    def _paged(self, sequences: tuple[tuple[int, int], ...]) -> tuple[Tensor, AttentionMetadata]:
         """Sequences in shuffled blocks, with NaN in every slot outside their contexts."""
         shapes = self._shapes
         counts, contexts = zip(*sequences, strict=True)
@@ -198,10 +204,10 @@ class Cases:
             return torch.as_tensor(values).to(self._device, torch.int32)
 
         starts = placed([0, *accumulate(counts)])
-        pages = Pages(
+        metadata = AttentionMetadata(
             starts, placed(contexts), placed(tables), placed(slots), counts.count(1), max(counts)
         )
-        return cache, pages
+        return cache, metadata
 
     def _draw(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._device, self._dtype)

@@ -19,7 +19,7 @@ def cache_shape(blocks: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Pages:
+class AttentionMetadata:
     """Where one step's sequences are, in the flat tokens and in the KV cache.
 
     The tensors are contiguous int32. A sequence's queries are the last tokens of its context.
@@ -33,7 +33,7 @@ class Pages:
     decodes: int  # this many sequences come first and have one query each; the rest have more
     longest_query: int
     # Decodes that share a prefix, as `group_rows` lists them. Kernels are free to ignore it.
-    groups: Tensor | None = None
+    shared_prefixes: Tensor | None = None
 
     def last_queries(self) -> tuple[Tensor, Self]:
         """Where each sequence's last token is, and the step that holds those tokens alone."""

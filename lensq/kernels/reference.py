@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lensq.kernels.awq import AwqWeight
 from lensq.kernels.blocks import BLOCK_TOKENS, blocks_for
-from lensq.kernels.layout import NO_SLOT, Pages, Segments
+from lensq.kernels.layout import NO_SLOT, AttentionMetadata, Segments
 
 Activation = Literal["gelu", "gelu_pytorch_tanh", "quick_gelu"]
 Linear = Callable[[Tensor], Tensor]
@@ -36,9 +36,9 @@ class Kernels:
 
     quantizations: tuple[str, ...] = ("int8", "fp8")  # those that it has instructions for
     quantize: str | None = None  # the one of them that a model's layers are to be loaded in
-    abreast = 1  # how many items `side_by_side` works on at once
+    parallelism = 1  # how many items `map_parallel` works on at once
 
-    def side_by_side(self, function: Callable[[T], U], items: list[T]) -> list[U]:
+    def map_parallel(self, function: Callable[[T], U], items: list[T]) -> list[U]:
         """`function`, which may call any of the kernels, for each of some items of equal cost."""
         return [function(item) for item in items]
 
@@ -46,8 +46,8 @@ class Kernels:
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
         """Bind `weight` [out, in] to a function of [tokens, in], repacking it if that is faster."""
-        product = partial(F.linear, weight=weight, bias=bias)
-        return product if activation is None else lambda x: ACTIVATIONS[activation](product(x))
+        matmul = partial(F.linear, weight=weight, bias=bias)
+        return matmul if activation is None else lambda x: ACTIVATIONS[activation](matmul(x))
 
     def tower_linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
@@ -56,7 +56,7 @@ class Kernels:
         return self.linear(weight, bias, activation)
 
     def tied_linear(self, table: Tensor) -> tuple[Linear, Linear]:
-        """The rows of `table` for token ids, and its product, from one copy of it."""
+        """The rows of `table` for token ids, and its matmul, from one copy of it."""
         return partial(table.index_select, 0), partial(F.linear, weight=table)
 
     def int8_linear(
@@ -64,7 +64,7 @@ class Kernels:
     ) -> Linear:
         """As `linear`, with each token and each row of `weight` rounded on a scale of its own.
 
-        Both are first rotated by a Hadamard matrix. That leaves their product as it is, but
+        Both are first rotated by a Hadamard matrix. That leaves their matmul as it is, but
         spreads an outlier over `MIXED` channels, so the scale is finer for all the others.
         """
         return _rounded_linear(_round_to_int8, weight, bias, activation)
@@ -132,16 +132,18 @@ class Kernels:
         cache[1, blocks, :, offsets] = qkv[real, -kv_heads:]
         return rotated[:, :-kv_heads].contiguous()
 
-    def paged_attention(self, queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         """Causal attention of `queries` [tokens, heads, head_size]. Padding gives zeros.
 
         Consecutive query heads share a KV head. The scale is 1 / sqrt(head_size).
         """
         attended = torch.zeros_like(queries)
-        starts = pages.query_starts.tolist()
-        for index, context in enumerate(pages.context_lengths.tolist()):
+        starts = metadata.query_starts.tolist()
+        for index, context in enumerate(metadata.context_lengths.tolist()):
             rows = slice(starts[index], starts[index + 1])
-            keys, values = _gather(cache, pages.block_tables[index], context)
+            keys, values = _gather(cache, metadata.block_tables[index], context)
             positions = torch.arange(context, device=queries.device)
             if context:
                 hidden = positions > positions[rows.start - rows.stop :, None]

@@ -9,14 +9,13 @@ from functools import partial
 from typing import cast
 
 from lensq.engine.request import Delta, Failure, Prompt, Request
-from lensq.jobs.completion import ChatCompletion
-from lensq.jobs.errors import Problem
-from lensq.jobs.format_hint import label_hint_for
-from lensq.jobs.live_piece import LivePiece
-from lensq.workers.engine_link import EngineLink
+from lensq.protocol.completion import ChatCompletion, StreamDelta
+from lensq.protocol.errors import Problem
+from lensq.protocol.format_hint import label_hint_for
+from lensq.workers.engine_client import EngineClient
 from lensq.workers.row import Row
 from lensq.workers.schema_request import SchemaRequest
-from lensq.workers.translate import completion_of, piece_of, sampling_of
+from lensq.workers.translate import completion_of, sampling_of, stream_delta_of
 
 _serials = itertools.count()
 
@@ -37,7 +36,7 @@ class _Unopened:
 
 
 async def answer(
-    engine: EngineLink, model: str, row: Row, pickled: bytes
+    engine: EngineClient, model: str, row: Row, pickled: bytes
 ) -> ChatCompletion | Problem:
     fingerprint, listener = engine.loaded.result().fingerprint, None
     if isinstance(row, StreamedRow):
@@ -55,5 +54,5 @@ async def answer(
 
 
 def _tell(row: StreamedRow, attempt: str, fingerprint: str, delta: Delta) -> None:
-    piece = LivePiece(**dict(piece_of(delta, attempt)), system_fingerprint=fingerprint)
+    piece = StreamDelta(**dict(stream_delta_of(delta, attempt)), system_fingerprint=fingerprint)
     row.publish(piece.model_dump_json())

@@ -6,51 +6,51 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from lensq.infra.redis_client import redis_may_fail
-from lensq.infra.store import StoreError
-from lensq.jobs.answer_lines import Outcome
-from lensq.jobs.bulk.chunks import Chunk, ChunkKey, Result
-from lensq.jobs.bulk.records import Header, Records
-from lensq.jobs.bulk.result_lines import row_id
-from lensq.jobs.bulk.rows import BatchRow
-from lensq.jobs.image_sources import is_at_hand
-from lensq.jobs.life import Jobs
-from lensq.workers.feeder import Feeder
+from lensq.data.fetch import is_at_hand
+from lensq.infra.redis.client import redis_may_fail
+from lensq.infra.store.base import StoreError
+from lensq.protocol.answer_line import Outcome
+from lensq.protocol.result_line import row_id
+from lensq.protocol.row import BatchRow
+from lensq.service.batches.chunks import Chunk, ChunkKey, RowResult
+from lensq.service.batches.records import BatchHeader, BatchRecords
+from lensq.service.services import Services
+from lensq.workers.page_expander import PageExpander
 from lensq.workers.pipeline import Pipeline
 from lensq.workers.row import Row
 
 log = logging.getLogger(__name__)
 
-PIECE_SECONDS = 2  # the longest that a finished row waits for its neighbours
+SEGMENT_SECONDS = 2  # the longest that a finished row waits for its neighbours
 GATHER_SECONDS = 0.4  # in a large batch, so that one run of `advance` counts many chunks
 SMALL_CHUNKS = 32
 LAST_TRIES = 5
 
 
 class ClaimedChunk:
-    def __init__(self, jobs: Jobs, ticket: str, pipeline: Pipeline) -> None:
+    def __init__(self, services: Services, full_id: str, pipeline: Pipeline) -> None:
         self.all_started = asyncio.Event()
-        self.key, self.pipeline = ChunkKey.of(ticket), pipeline
-        self.tenant = ticket.partition("/")[0]
-        self.sources = jobs.sources(self.tenant)
-        self.results: list[Result] = []
-        self._jobs, self._batch = jobs, Records(jobs.store, self.key.batch)
+        self.key, self.pipeline = ChunkKey.of(full_id), pipeline
+        self.tenant = full_id.partition("/")[0]
+        self.sources = services.fetcher(self.tenant)
+        self.results: list[RowResult] = []
+        self._services, self._batch = services, BatchRecords(services.store, self.key.batch)
         self._writing, self._written = threading.Lock(), 0
 
-    def start(self, feeder: Feeder) -> asyncio.Task[None]:
+    def start(self, expander: PageExpander) -> asyncio.Task[None]:
         """However it ends, finished rows are written. Unless all are, the claim lapses."""
-        task = asyncio.create_task(self._run(feeder))
+        task = asyncio.create_task(self._run(expander))
         task.add_done_callback(lambda _: self.all_started.set())
         return task
 
-    async def _run(self, feeder: Feeder) -> None:
+    async def _run(self, expander: PageExpander) -> None:
         if (chunk := await self.pipeline.write(self._load)) is None or chunk.is_done:
             return None
         items = [_Item(self, chunk, row) for row in chunk.rows if chunk.missing(row)]
         writer = asyncio.create_task(self._write_now_and_then(chunk))
         try:
             async with asyncio.TaskGroup() as rows:
-                await feeder.feed(items, rows)
+                await expander.feed(items, rows)
                 self.all_started.set()
         except BaseException:
             await asyncio.shield(self.pipeline.write(lambda: self._write_if_open(chunk)))
@@ -65,21 +65,21 @@ class ClaimedChunk:
 
     async def _write_now_and_then(self, chunk: Chunk) -> None:
         while True:
-            await asyncio.sleep(PIECE_SECONDS)
+            await asyncio.sleep(SEGMENT_SECONDS)
             if self._written < len(self.results):
                 await self.pipeline.write(lambda: self._write_if_open(chunk))
 
     def _load(self) -> Chunk | None:
-        chunk = Chunk.load(self._jobs.store, self.key)
+        chunk = Chunk.load(self._services.store, self.key)
         self._tell(chunk)  # one chunk fewer is waiting
         return chunk
 
     def _write_if_open(self, chunk: Chunk) -> None:
         try:
-            if isinstance(self._batch.state(), Header):
+            if isinstance(self._batch.state(), BatchHeader):
                 self._write(chunk)
         except StoreError as error:
-            log.warning("rows of %s are not written yet: %s", self.key.ticket, error)
+            log.warning("rows of %s are not written yet: %s", self.key.full_id, error)
 
     def _write(self, chunk: Chunk) -> None:
         with self._writing:
@@ -91,9 +91,9 @@ class ClaimedChunk:
     def _tell(self, chunk: Chunk | None) -> None:
         with redis_may_fail():
             if chunk is None or chunk.is_done:
-                self._jobs.queue.remove(self.key.ticket)
+                self._services.queue.remove(self.key.full_id)
             pause = GATHER_SECONDS if self.key.number > SMALL_CHUNKS else 0
-            self._jobs.agenda.want(self._batch.task("advance"), pause)
+            self._services.task_queue.schedule(self._batch.task("advance"), pause)
 
 
 @dataclass
@@ -124,4 +124,4 @@ class _Item:
         return self.pages
 
     async def commit(self, outcome: Outcome, page: int | None) -> None:
-        self.claim.results.append(Result(self.row, outcome, page, self.pages))
+        self.claim.results.append(RowResult(self.row, outcome, page, self.pages))

@@ -8,15 +8,15 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from lensq.jobs.answer_lines import Outcome
-from lensq.jobs.errors import JobError, Problem
+from lensq.protocol.answer_line import Outcome
+from lensq.protocol.errors import JobError, Problem
+from lensq.workers.admission import MOST_SLOW, Admission, Bounds, RowTask
 from lensq.workers.answering import answer
-from lensq.workers.engine_link import EngineLink
-from lensq.workers.intake import MOST_SLOW, Bounds, Intake, Task
+from lensq.workers.engine_client import EngineClient
+from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import ModelChoice
-from lensq.workers.preparers import Preparers
+from lensq.workers.preprocessor_pool import PreprocessorPool
 from lensq.workers.row import Row
-from lensq.workers.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +33,15 @@ class Work(Protocol):
 
 
 class Pipeline:
-    def __init__(self, model: str, engine: EngineLink, preparers: Preparers) -> None:
-        self.loaded, self.vitals = engine.loaded.result(), engine.vitals
+    def __init__(self, model: str, engine: EngineClient, preprocessors: PreprocessorPool) -> None:
+        self.loaded, self.health = engine.loaded.result(), engine.health
         self.bounds = bounds = Bounds.of(self.loaded)
-        self.single, self.bulk = Intake(bounds), Intake(bounds)
-        self._model, self._engine, self._preparers = model, engine, preparers
+        self.single, self.bulk = Admission(bounds), Admission(bounds)
+        self._model, self._engine, self._preprocessors = model, engine, preprocessors
         self._fetchers = ThreadPoolExecutor(2 * (bounds.ahead + MOST_SLOW), "fetch")
         self._writers = ThreadPoolExecutor(bounds.ahead, "write")
 
-    def start(self, work: Work) -> Task:
+    def start(self, work: Work) -> RowTask:
         """The task ends with the commit, or with what `work` raised. Cancel it to drop the job."""
         return self.single.add(asyncio.create_task(self._run(work)))
 
@@ -55,27 +55,27 @@ class Pipeline:
 
     async def count_pages(self, document: Path) -> int | None:
         """None for a single picture. Raises `JobError`."""
-        if isinstance(count := await self._preparers.count_pages(document), JobError):
+        if isinstance(count := await self._preprocessors.count_pages(document), JobError):
             raise count
         return count
 
     async def answer(self, row: Row) -> Outcome:
-        """Call it from a task that the row's intake holds."""
-        intake = self.bulk if row.bulk else self.single
-        intake.fetched(sum(len(image) for image in row.images if isinstance(image, bytes)))
+        """Call it from a task that the row's admission holds."""
+        admission = self.bulk if row.bulk else self.single
+        admission.fetched(sum(len(image) for image in row.images if isinstance(image, bytes)))
         try:
-            prompt = await self._preparers.prepare(row.request, row.images, row.tenant)
+            prompt = await self._preprocessors.prepare(row.request, row.images, row.tenant)
             if isinstance(prompt, JobError):
                 return prompt.problem
             row.images.clear()
-            intake.prepared(len(prompt))
+            admission.prepared(len(prompt))
             return await answer(self._engine, self._model, row, prompt)
         except Exception as error:
             return unexpected(error)
 
     def close(self) -> None:
-        for intake in (self.single, self.bulk):
-            intake.cancel_all()
+        for admission in (self.single, self.bulk):
+            admission.cancel_all()
         self._fetchers.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, work: Work) -> None:
@@ -97,19 +97,19 @@ def unexpected(error: Exception) -> Problem:
 
 @asynccontextmanager
 async def open_pipeline(
-    choice: ModelChoice, vitals: Vitals | None = None
+    choice: ModelChoice, health: WorkerHealth | None = None
 ) -> AsyncIterator[Pipeline]:
     """Load the model. If a child cannot start, now or later, the block ends in `WorkerError`."""
-    engine, preparers = EngineLink(choice, vitals), Preparers(choice)
+    engine, preprocessors = EngineClient(choice, health), PreprocessorPool(choice)
     try:
         async with asyncio.TaskGroup() as group:
-            children = [engine.keep_running(), preparers.keep_one_running()]
+            children = [engine.keep_running(), preprocessors.keep_one_running()]
             keepers = [group.create_task(keeper) for keeper in children]
             await engine.loaded
-            await preparers.ready.wait()
-            pipeline = Pipeline(choice.model, engine, preparers)
-            for _ in range(1, pipeline.bounds.preparers):
-                keepers.append(group.create_task(preparers.keep_one_running()))
+            await preprocessors.ready.wait()
+            pipeline = Pipeline(choice.model, engine, preprocessors)
+            for _ in range(1, pipeline.bounds.preprocessors):
+                keepers.append(group.create_task(preprocessors.keep_one_running()))
             try:
                 yield pipeline
             finally:

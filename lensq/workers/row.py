@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lensq.jobs.decoding.source import Source
-from lensq.jobs.format_hint import hint_for, label_hint_for, with_hint
-from lensq.jobs.request import ChatRequest, Detail
+from lensq.media.source import ImageSource
+from lensq.protocol.chat import ChatRequest, Detail
+from lensq.protocol.format_hint import hint_for, label_hint_for, with_hint
 
-Part = str | tuple[Source, Detail, int | None]  # a text; or an image, and its max_pixels
+Part = str | tuple[ImageSource, Detail, int | None]  # a text; or an image, and its max_pixels
 Turn = tuple[Literal["system", "user", "assistant"], list[Part], str | None]  # and its reasoning
 
 
@@ -16,7 +16,7 @@ class Row:
     id: str
     tenant: str
     request: ChatRequest
-    images: list[Source]
+    images: list[ImageSource]
     bulk: bool = False
 
     @classmethod
@@ -28,8 +28,8 @@ class Row:
         return cls(name, tenant, request, [*images], bulk)
 
 
-def turns_of(request: ChatRequest, images: list[Source]) -> list[Turn]:
-    """Plain tuples, which reach a preparer several times faster than the request would."""
+def turns_of(request: ChatRequest, images: list[ImageSource]) -> list[Turn]:
+    """Plain tuples, which reach a preprocessor several times faster than the request would."""
     sources = iter(images)
     turns: list[Turn] = [
         (

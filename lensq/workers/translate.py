@@ -3,9 +3,19 @@
 import time
 from functools import lru_cache
 
-from lensq.engine.request import Answer, Delta, Logprob, Sampling
-from lensq.jobs import completion
-from lensq.jobs.request import ChatRequest
+from lensq.engine.request import Delta, Logprob, RequestOutput, Sampling
+from lensq.protocol.chat import ChatRequest
+from lensq.protocol.completion import (
+    AssistantMessage,
+    ChatCompletion,
+    Choice,
+    Logprobs,
+    PromptDetails,
+    StreamDelta,
+    TokenLogprob,
+    TopLogprob,
+    Usage,
+)
 
 _sampling = lru_cache(64)(Sampling)  # rows that share one also travel to the engine with one
 
@@ -36,17 +46,21 @@ def sampling_of(request: ChatRequest) -> Sampling:
 
 
 def completion_of(
-    answer: Answer, request: ChatRequest, job_id: str, model: str, fingerprint: str | None = None
-) -> completion.ChatCompletion:
+    answer: RequestOutput,
+    request: ChatRequest,
+    job_id: str,
+    model: str,
+    fingerprint: str | None = None,
+) -> ChatCompletion:
     answers = (answer, *answer.others)
     prompt, made = len(answer.prompt_token_ids), sum(len(x.token_ids) for x in answers)
-    usage = completion.Usage(
+    usage = Usage(
         prompt_tokens=prompt,
         completion_tokens=made,
         total_tokens=prompt + made,
-        prompt_tokens_details=completion.PromptDetails(cached_tokens=answer.cached_tokens),
+        prompt_tokens_details=PromptDetails(cached_tokens=answer.cached_tokens),
     )
-    return completion.ChatCompletion(
+    return ChatCompletion(
         id=job_id,
         created=int(time.time()),
         model=model,
@@ -57,8 +71,8 @@ def completion_of(
     )
 
 
-def piece_of(delta: Delta, attempt: str) -> completion.Piece:
-    return completion.Piece(
+def stream_delta_of(delta: Delta, attempt: str) -> StreamDelta:
+    return StreamDelta(
         attempt=attempt,
         serial=delta.serial,
         index=delta.index,
@@ -68,15 +82,13 @@ def piece_of(delta: Delta, attempt: str) -> completion.Piece:
     )
 
 
-def _choice(index: int, answer: Answer, request: ChatRequest) -> completion.Choice:
+def _choice(index: int, answer: RequestOutput, request: ChatRequest) -> Choice:
     entries = _entries(answer.logprobs or [])
-    return completion.Choice(
+    return Choice(
         index=index,
-        message=completion.AssistantMessage(
-            content=answer.text, reasoning_content=answer.reasoning
-        ),
+        message=AssistantMessage(content=answer.text, reasoning_content=answer.reasoning),
         finish_reason=answer.finish_reason,
-        logprobs=completion.Logprobs(content=entries) if entries else None,
+        logprobs=Logprobs(content=entries) if entries else None,
         token_ids=answer.token_ids if request.return_token_ids else None,
         length_reason=answer.length_reason,
         labels=answer.labels,
@@ -84,15 +96,15 @@ def _choice(index: int, answer: Answer, request: ChatRequest) -> completion.Choi
     )
 
 
-def _entries(tokens: list[Logprob]) -> list[completion.TokenLogprob]:
+def _entries(tokens: list[Logprob]) -> list[TokenLogprob]:
     return [
-        completion.TokenLogprob(
+        TokenLogprob(
             **_entry(token).model_dump(), top_logprobs=[_entry(other) for other in token.top]
         )
         for token in tokens
     ]
 
 
-def _entry(token: Logprob) -> completion.TopLogprob:
+def _entry(token: Logprob) -> TopLogprob:
     text = token.token.decode(errors="replace")
-    return completion.TopLogprob(token=text, logprob=token.logprob, bytes=list(token.token))
+    return TopLogprob(token=text, logprob=token.logprob, bytes=list(token.token))

@@ -7,7 +7,7 @@ import pytest
 
 from lensq.api.app import Server
 from lensq.infra.settings import Settings
-from lensq.jobs.life import Jobs
+from lensq.service.services import Services
 
 TENANTS = {"acme": {"api_keys": ["acme-key", "acme-key-2"]}, "other": {"api_keys": ["other-key"]}}
 
@@ -18,7 +18,7 @@ def serve(tmp_path, redis_url):
 
         def serve(**settings):
             defaults = {"store": str(tmp_path), "redis_url": redis_url, "models": ["a/b@r1", "c"]}
-            server = Server(Jobs.connect(Settings(**defaults | settings)))
+            server = Server(Services.connect(Settings(**defaults | settings)))
             listener = socket.create_server(("127.0.0.1", 0))
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()

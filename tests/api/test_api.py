@@ -8,8 +8,8 @@ import httpx2
 import openai
 import pytest
 
-from lensq.api import inputs, waiting
-from tests.waiting import eventually
+from lensq.api import dependencies, waiting
+from tests.support.waiting import eventually
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 OTHER = {"Authorization": "Bearer other-key"}
@@ -35,7 +35,8 @@ def test_a_job_can_be_submitted_read_cancelled_and_deleted(api):
     submitted = api.post("/v1/jobs", json=HI | {"metadata": {"file": "a.jpg"}})
     job = submitted.json()
     url = f"/v1/jobs/{job['id']}"
-    assert (submitted.status_code, api.get(url).json()) == (202, job)
+    assert submitted.status_code == 202
+    assert api.get(url).json() == job
     assert job | {"id": "", "created_at": 0} == {
         "id": "",
         "object": "job",
@@ -58,7 +59,8 @@ def test_jobs_are_listed_in_pages(api):
     first = api.get("/v1/jobs", params={"limit": 3}).json()
     second = api.get("/v1/jobs", params={"limit": 3, "after": first["last_id"]}).json()
     assert [job["id"] for job in first["data"] + second["data"]] == ids
-    assert (first["has_more"], second["has_more"]) == (True, False)
+    assert (first["has_more"]) is True
+    assert (second["has_more"]) is False
 
 
 def test_another_tenants_job_does_not_exist(api):
@@ -101,7 +103,8 @@ def test_an_idempotency_key_gives_one_job_and_a_409_for_another_body(api):
 def test_prefer_wait_returns_when_the_job_ends_or_the_time_is_up(api, monkeypatch):
     monkeypatch.setattr(waiting, "POLL_SECONDS", 600)  # so only a wake-up can end the wait
     job = api.post("/v1/jobs", json=HI, headers={"Prefer": "respond-async, wait=1"})
-    assert (job.json()["status"], job.elapsed.total_seconds() >= 1) == ("queued", True)
+    assert job.json()["status"] == "queued"
+    assert job.elapsed.total_seconds() >= 1
     url = f"/v1/jobs/{job.json()['id']}"
     cancel = threading.Timer(0.3, api.post, [f"{url}/cancel"])
     cancel.start()
@@ -125,7 +128,8 @@ def test_an_api_that_stops_answers_those_who_wait(api, tmp_path):
         chat = threads.submit(api.post, "/v1/chat/completions", json=HI)
         eventually(lambda: len(listed(api)) == 2)
         api.server.should_exit = True
-    assert (job.result().status_code, refusal(chat.result())) == (202, (503, "api_stopping"))
+    assert job.result().status_code == 202
+    assert refusal(chat.result()) == (503, "api_stopping")
     assert [path.name for path in tmp_path.glob("open/*/*")] == [job.result().json()["id"]]
 
 
@@ -194,7 +198,7 @@ def test_a_body_that_is_no_request_is_a_400(api, body):
 
 
 def test_a_body_over_the_limit_is_a_413_with_or_without_a_length(api, monkeypatch):
-    monkeypatch.setattr(inputs, "MAX_BODY_BYTES", 100)
+    monkeypatch.setattr(dependencies, "MAX_BODY_BYTES", 100)
     for content in (b" " * 101, iter([b" " * 60] * 2)):
         assert refusal(api.post("/v1/jobs", content=content)) == (413, "request_too_large")
 
@@ -222,7 +226,8 @@ def test_a_tenant_with_too_much_open_work_is_told_to_wait_and_no_other_is(serve)
     for url, body in [("/v1/batches", {"input_file_id": file["id"]}), ("/v1/jobs", HI)]:
         first, _ = (api.post(url, json=body, headers=x).raise_for_status() for x in (once, {}))
         refused = api.post(url, json=body)
-        assert (refusal(refused), refused.headers["Retry-After"]) == ((429, "too_many_open"), "10")
+        assert refusal(refused) == (429, "too_many_open")
+        assert refused.headers["Retry-After"] == "10"
         assert api.post(url, json=body, headers=once).json() == first.json()
         api.delete(f"{url}/{first.json()['id']}")
         assert api.post(url, json=body).is_success

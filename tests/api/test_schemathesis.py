@@ -10,7 +10,7 @@ EXAMPLES = 12  # of each operation and mode
 
 def test_no_request_gets_a_5xx(api, monkeypatch):
     """A chat completion would wait for a worker, so jobs expire at once."""
-    api.server._app.state.jobs.settings.deadline_seconds = 0.001
+    api.server._app.state.services.settings.deadline_seconds = 0.001
     file = api.post("/v1/files", data={"purpose": "batch"}, files={"file": b"x"}).json()["id"]
     batch = api.post("/v1/batches", json={"input_file_id": file}).json()["id"]
     job = api.post("/v1/jobs", json={"messages": [{"role": "user", "content": "Hi"}]}).json()["id"]

@@ -12,22 +12,22 @@ import redis
 
 from lensq.api import streaming
 from lensq.api.app import Server
-from lensq.infra.live import Publisher, publisher_for
+from lensq.infra.redis.token_stream import Publisher, publisher_for
 from lensq.infra.settings import Settings
-from lensq.jobs.completion import ChatCompletion
-from lensq.jobs.errors import Problem
-from lensq.jobs.life import Jobs
-from lensq.jobs.live_piece import LivePiece
-from tests.waiting import eventually
+from lensq.protocol.completion import ChatCompletion, StreamDelta
+from lensq.protocol.errors import Problem
+from lensq.service.jobs import JobService
+from lensq.service.services import Services
+from tests.support.waiting import eventually
 
 BODY = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 USAGE = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
 
 
 class Service:
-    def __init__(self, jobs, client, threads):
-        self.jobs, self.client, self.threads = jobs, client, threads
-        self.redis = redis.Redis.from_url(jobs.settings.redis_url)
+    def __init__(self, services, client, threads):
+        self.services, self.client, self.threads = services, client, threads
+        self.redis = redis.Redis.from_url(services.settings.redis_url)
 
     def open(self, **headers):
         return Call(self, headers)
@@ -35,16 +35,18 @@ class Service:
 
 class Call:
     def __init__(self, service, headers):
-        self.jobs, client = service.jobs, service.client
+        self.services, client = service.services, service.client
         request = client.build_request("POST", "/v1/chat/completions", json=BODY, headers=headers)
         self.response = service.threads.submit(client.send, request, stream=True).result
-        [self.ticket] = eventually(lambda: self.jobs.queue.claim("m", "test", 1, 0.1), seconds=10)
-        self.header, _ = self.jobs.start(self.ticket)
+        [self.full_id] = eventually(
+            lambda: self.services.queue.claim("m", "test", 1, 0.1), seconds=10
+        )
+        self.header, _ = JobService(self.services).start(self.full_id)
         self._lines = None
 
     def say(self, serial, text, attempt="first", **more):
-        piece = LivePiece(attempt=attempt, serial=serial, index=0, text=text, logprobs=[], **more)
-        publisher_for(self.jobs.settings.redis_url).send(self.ticket, piece.model_dump_json())
+        piece = StreamDelta(attempt=attempt, serial=serial, index=0, text=text, logprobs=[], **more)
+        publisher_for(self.services.settings.redis_url).send(self.full_id, piece.model_dump_json())
 
     def commit(self, text, reasoning=None):
         choice = {
@@ -54,7 +56,7 @@ class Call:
         usage = USAGE | {"prompt_tokens_details": {"cached_tokens": 0}}
         result = ChatCompletion(id="", created=0, model="m", choices=[choice], usage=usage)
         result.system_fingerprint = "fp_1"
-        self.jobs.commit(self.header, result)
+        JobService(self.services).commit(self.header, result)
 
     def read(self, count=None):
         """Each event in a word: its text, finish reason or error code."""
@@ -77,14 +79,16 @@ def gist(event):
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, redis_server):
     store = str(tmp_path_factory.mktemp("store"))
-    jobs = Jobs.connect(Settings(store=store, redis_url=redis_server, models=["m"]))
-    server, listener = Server(jobs), socket.create_server(("127.0.0.1", 0))
+    services = Services.connect(Settings(store=store, redis_url=redis_server, models=["m"]))
+    server, listener = Server(services), socket.create_server(("127.0.0.1", 0))
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(40))
         threads.submit(server.run, [listener])
         stack.callback(setattr, server, "should_exit", True)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        yield Service(jobs, stack.enter_context(httpx2.Client(base_url=url, timeout=10)), threads)
+        yield Service(
+            services, stack.enter_context(httpx2.Client(base_url=url, timeout=10)), threads
+        )
 
 
 @pytest.fixture
@@ -156,10 +160,13 @@ def test_every_chunk_has_the_fingerprint(service, redis_url, pieces):
 def test_an_error_is_a_status_before_the_first_token_and_an_event_after(service, call):
     early = service.open()
     for failing in (early, call):
-        service.jobs.commit(failing.header, Problem(code="invalid_image", message="no"))
+        JobService(service.services).commit(
+            failing.header, Problem(code="invalid_image", message="no")
+        )
     early.response().read()
     error = early.response().json()["error"]
-    assert (early.response().status_code, error["code"]) == (400, "invalid_image")
+    assert early.response().status_code == 400
+    assert error["code"] == "invalid_image"
     assert call.read() == ["invalid_image"]
 
 
@@ -169,7 +176,9 @@ def test_hanging_up_cancels_the_job_unless_it_has_a_key(service, call):
     for leaving in (keyed, call):
         leaving.response().close()
     eventually(lambda: not service.redis.pubsub_channels("lensq:live:*"), seconds=10)
-    statuses = [service.jobs.get(x.header.tenant, x.header.id).status for x in (keyed, call)]
+    statuses = [
+        JobService(service.services).get(x.header.tenant, x.header.id).status for x in (keyed, call)
+    ]
     assert statuses == ["running", "cancelled"]
 
 

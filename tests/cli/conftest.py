@@ -1,1 +1,4 @@
-from tests.client.service import client, service  # noqa: F401
+from tests.support.service import (
+    client,  # noqa: F401
+    service,  # noqa: F401
+)

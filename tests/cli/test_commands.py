@@ -14,9 +14,9 @@ from lensq.cli import remote_run
 from lensq.cli.main import app
 from lensq.cli.sample import sample_of
 from lensq.infra.settings import LOCAL_TENANT
-from lensq.jobs.bulk.records import WORK
-from tests.client.service import FLAG, IDLE
-from tests.samples import Picture
+from lensq.service.batches.records import WORK
+from tests.support.samples import Picture
+from tests.support.service import FLAG, IDLE
 
 
 @pytest.fixture
@@ -52,14 +52,17 @@ def test_a_sample_estimates_the_whole_counts_towards_it_and_leaves_its_output_al
     run += ["--max-tokens", 4, "-o", "in/out.csv"]
     lensq(*run, "--sample", 3, "--prompt", "A first try")
     code, _, err = lensq(*run, "--sample", 3)
-    assert (code, len(sheet("in/out.sample.csv")), Path("in/out.csv").exists()) == (0, 3, False)
+    assert code == 0
+    assert len(sheet("in/out.sample.csv")) == 3
+    assert not (Path("in/out.csv").exists())
     tokens = float(f"{4 * next(client.batches()).state.usage.input_tokens:.2g}")
     assert f"All 12, going by these 3: about {tokens:,.0f} prompt tokens, 48 answer tokens" in err
     assert "Time: about 0:00:" in err
     assert "12/12 files, 3 from an earlier run" in lensq(*run)[2]
     whole = sheet("in/out.csv")
     assert "Time: unknown" in lensq(*run, "--sample", 3)[2]
-    assert (sheet("in/out.csv"), len(whole)) == (whole, 12)
+    assert sheet("in/out.csv") == whole
+    assert len(whole) == 12
 
 
 @given(st.integers(1, 300), st.integers(1, 40))
@@ -84,15 +87,19 @@ def test_a_run_that_was_cut_off_follows_its_batches_and_results_gives_the_same_s
         patch.setattr(remote_run.RemoteRun, "_follow_files", interrupt)
         code, _, err = lensq(*run)
     ids = [line.rpartition("/")[2] for line in err.splitlines() if line.startswith("Started")]
-    assert (code, len(ids)) == (130, 2)
+    assert code == 130
+    assert len(ids) == 2
     code, _, err = lensq(*run)
-    assert (code, err.count("Following"), "Started" in err) == (1, 2, False)
+    assert code == 1
+    assert err.count("Following") == 2
+    assert "Started" not in err
     assert [lensq("batches", "results", x, "-o", f"{x}.csv")[0] for x in ids] == [0, 1]
     assert sheet(f"{ids[0]}.csv") + sheet(f"{ids[1]}.csv") == sheet("run.csv")
     assert [row["ok"] in ("true", "false") for row in sheet("run.csv")] == [True] * 12 + [False]
     assert json.loads(lensq("batches", "results", "--failed")[1])["input"] == "in/notes.txt"
     code, _, err = lensq("batches", "results", "-o", "run.csv")
-    assert (code, "--overwrite" in err) == (2, True)
+    assert code == 2
+    assert "--overwrite" in err
 
 
 def test_a_batch_is_listed_cancelled_watched_retried_and_deleted(lensq, client):
@@ -103,13 +110,16 @@ def test_a_batch_is_listed_cancelled_watched_retried_and_deleted(lensq, client):
     assert lensq("batches", "results", "--so-far")[:2] == (0, "")
     assert lensq("batches", "cancel", batch.id)[0] == 0
     code, _, err = lensq("batches", "watch", batch.id)
-    assert (code, "Cancelled: 1/1 rows, 1 failed" in err) == (1, True)
+    assert code == 1
+    assert "Cancelled: 1/1 rows, 1 failed" in err
     again = lensq("batches", "retry", batch.id)[1].strip()
     newest = json.loads(lensq("batches", "list", "--json", "--limit", 1)[1])
-    assert (newest["id"], newest["retry_of"]) == (again, batch.id)
+    assert newest["id"] == again
+    assert newest["retry_of"] == batch.id
     assert lensq("batches", "delete", again)[0] == 0
     code, _, err = lensq("batches", "watch", again)
-    assert (code, "`lensq batches list`" in err) == (2, True)
+    assert code == 2
+    assert "`lensq batches list`" in err
 
 
 def test_the_options_of_a_recipe_reach_the_server(lensq, run, client, service):
@@ -146,6 +156,7 @@ def test_a_command_that_cannot_run_says_what_to_do(lensq, service, run, monkeypa
         (["run", "in", "-o", "missing/a.csv"], "This runs here, though LENSQ_URL is set"),
     ]:
         code, _, err = lensq(*arguments)
-        assert (code, advice in err) == (2, True), err
+        assert code == 2, err
+        assert advice in err, err
     monkeypatch.setenv("LENSQ_API_KEY", "other")
     assert lensq("batches", "list", *keyed)[0] == 0

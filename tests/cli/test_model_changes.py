@@ -11,12 +11,12 @@ from benchmarks.instant_service import instant_service
 from lensq import Client
 from lensq.cli import remote_run
 from lensq.cli.main import app
-from tests.cli.background import in_background
-from tests.cli.instant import instant_env
-from tests.samples import Picture
-from tests.service.commands import lensq
-from tests.waiting import eventually
-from tests.workers.documents import tiff_of
+from tests.support.background import in_background
+from tests.support.commands import lensq
+from tests.support.documents import tiff_of
+from tests.support.instant import instant_env
+from tests.support.samples import Picture
+from tests.support.waiting import eventually
 
 OLD, NEW = "", "5000"  # the worker's max_pixels, which is part of its fingerprint
 

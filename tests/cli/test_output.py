@@ -9,16 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lensq.cli.config import CommandError
 from lensq.cli.output import FIELDS, Output
 from lensq.cli.progress import Progress
-from lensq.cli.setup import CommandError
 from lensq.cli.spreadsheet import Columns, Spreadsheet, answered_in
 from lensq.client import Answer
-from lensq.jobs.answer_lines import AnswerLine, require_whole_json
-from lensq.jobs.bulk.result_lines import ResultLine
-from lensq.jobs.errors import Problem
-from lensq.jobs.recipe import Recipe
-from tests.bulk.driver import answer
+from lensq.protocol.answer_line import AnswerLine, require_whole_json
+from lensq.protocol.errors import Problem
+from lensq.protocol.recipe import Recipe
+from lensq.protocol.result_line import ResultLine
+from tests.support.batch_driver import answer
 
 NAMES = ["=a\n\udcff.png", "b.png"]
 

@@ -10,12 +10,11 @@ from PIL import Image
 import lensq
 from lensq.client import batch as batch_module
 from lensq.client import images
-from lensq.jobs.decoding.images import pictures_of
-from lensq.jobs.image_sources import _decode
-from tests.client.service import IDLE
-from tests.samples import TOKENS, Picture, ask, encoded, for_api
-from tests.service.test_run import expected_text
-from tests.workers.documents import tiff_of
+from lensq.data.fetch import _decode
+from lensq.media.images import pictures_of
+from tests.support.documents import tiff_of
+from tests.support.samples import TOKENS, Picture, ask, encoded, expected_text, for_api
+from tests.support.service import IDLE
 
 PICTURES = [Picture(40, 30, seed, "low") for seed in (1, 3, 8)]
 ASKED = {"prompt": "Hi", "detail": "low", "max_tokens": TOKENS}
@@ -123,7 +122,8 @@ def test_a_batch_of_images_and_rows_gives_each_result_once_and_retries_the_faile
     assert [(x.input, x.text) for x in again.results()] == [(late, texts[2])]
     batch.delete()
     ids = [x.id for x in client.batches()]
-    assert (again.id in ids, batch.id in ids) == (True, False)
+    assert again.id in ids
+    assert batch.id not in ids
 
 
 def test_a_batch_without_a_worker_says_so_and_can_be_cancelled(client, tmp_path):
@@ -141,7 +141,8 @@ def test_a_batch_without_a_worker_says_so_and_can_be_cancelled(client, tmp_path)
         batch.wait(timeout=0)
     batch.cancel()
     [row] = batch.results()
-    assert (row.input, row.error.code) == (str(tmp_path / "a.png"), "batch_cancelled")
+    assert row.input == str(tmp_path / "a.png")
+    assert row.error.code == "batch_cancelled"
 
 
 @pytest.mark.parametrize(

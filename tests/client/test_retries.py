@@ -9,8 +9,8 @@ import pytest
 
 import lensq
 from lensq.client import connection
-from lensq.jobs.errors import ErrorBody
-from tests.http_mock import MockServer, Reply
+from lensq.protocol.errors import ErrorBody
+from tests.support.http_mock import MockServer, Reply
 
 JSON = {"Content-Type": "application/json", "Connection": "close"}
 JOB = {"id": "job_1", "status": "queued", "created_at": 0, "model": "a", "metadata": {}}
@@ -69,7 +69,8 @@ def test_a_download_that_breaks_off_repeats_no_line():
 def test_tries_end_with_the_servers_own_words(pauses, reply, kind, said, is_repeated):
     with MockServer({"/v1/jobs": reply}) as server, pytest.raises(kind, match=said):
         lensq.Client(server.url, retry_seconds=5).submit(b"image")
-    assert (bool(pauses), sum(pauses) <= 5) == (is_repeated, True)
+    assert bool(pauses) == is_repeated
+    assert sum(pauses) <= 5
 
 
 def test_a_server_that_was_never_there_is_not_waited_for(pauses):

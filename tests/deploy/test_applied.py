@@ -14,12 +14,12 @@ from PIL import Image
 from standardwebhooks import Webhook
 
 from lensq.infra.s3 import S3Path
-from tests.bulk.buckets import Bucket
-from tests.bulk.driver import jsonl, row
 from tests.deploy.applied import TOOLS, Applied, SecureRedis
 from tests.deploy.aws import Call, allows, recording_moto
-from tests.http_mock import MockServer, Reply
-from tests.waiting import eventually
+from tests.support.batch_driver import jsonl, row
+from tests.support.buckets import Bucket
+from tests.support.http_mock import MockServer, Reply
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(not TOOLS, reason=".ci/check-deploy runs these")
 

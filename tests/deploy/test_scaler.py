@@ -6,28 +6,31 @@ import boto3
 import pytest
 import redis
 
-from lensq.cli.setup import CommandError, read_settings
-from lensq.infra.queue import QueueError
+from lensq.cli.config import CommandError, read_settings
+from lensq.infra.redis.work_queue import QueueError
 from lensq.infra.settings import LOCAL_TENANT, Settings
-from lensq.jobs.life import Jobs
-from lensq.jobs.request import ChatRequest
-from lensq.tasks.scaling import Scaler
-from tests.bulk.driver import jsonl, row, run_tasks, settle, submit
+from lensq.protocol.chat import ChatRequest
+from lensq.service.autoscale.scaler import Scaler
+from lensq.service.jobs import JobService
+from lensq.service.services import Services
+from tests.support.batch_driver import jsonl, row, run_tasks, settle, submit
 
 
 class Deployment:
-    def __init__(self, jobs):
-        self.jobs, self.ecs, self.cluster = jobs, boto3.client("ecs"), secrets.token_hex(4)
+    def __init__(self, services):
+        self.services, self.ecs, self.cluster = services, boto3.client("ecs"), secrets.token_hex(4)
         self.ecs.create_cluster(clusterName=self.cluster)
-        for name in jobs.settings.models:
+        for name in services.settings.models:
             self.ecs.create_service(cluster=self.cluster, serviceName=name, desiredCount=0)
-        services = {name: {"name": name, "max_workers": 4} for name in jobs.settings.models}
+        services = {name: {"name": name, "max_workers": 4} for name in services.settings.models}
         scaling = {"ecs_cluster": self.cluster, "ecs_services": services, "idle_seconds": 0}
-        jobs.settings = Settings(**dict(jobs.settings) | scaling)
-        self.scaler = Scaler(jobs)
+        services.settings = Settings(**dict(services.settings) | scaling)
+        self.scaler = Scaler(services)
 
     def ask(self, model):
-        return self.jobs.submit(LOCAL_TENANT, ChatRequest(**row(1)["body"], model=model))
+        return JobService(self.services).submit(
+            LOCAL_TENANT, ChatRequest(**row(1)["body"], model=model)
+        )
 
     def counts(self):
         """After three rounds."""
@@ -40,32 +43,32 @@ class Deployment:
 @pytest.fixture
 def deployment(s3, tmp_path, redis_url):
     settings = Settings(store=str(tmp_path), redis_url=redis_url, models=["m", "n"])
-    return Deployment(Jobs.connect(settings))
+    return Deployment(Services.connect(settings))
 
 
 def test_a_job_that_redis_lost_keeps_its_own_model_from_zero(deployment, redis_url):
     first, _ = deployment.ask("m"), deployment.ask("n")
     assert deployment.counts() == [1, 1]
-    deployment.jobs.cancel(LOCAL_TENANT, first.id)
+    JobService(deployment.services).cancel(LOCAL_TENANT, first.id)
     redis.Redis.from_url(redis_url).flushall()
     assert deployment.counts() == [0, 1]
 
 
 def test_a_batch_keeps_every_model_from_zero_until_it_is_planned(deployment, redis_url):
-    jobs, asked = deployment.jobs, [deployment.ask("m"), deployment.ask("n")]
+    services, asked = deployment.services, [deployment.ask("m"), deployment.ask("n")]
     assert deployment.counts() == [1, 1]
-    submit(jobs, jsonl([row(1)]))
+    submit(services, jsonl([row(1)]))
     for job in asked:
-        jobs.cancel(LOCAL_TENANT, job.id)
+        JobService(services).cancel(LOCAL_TENANT, job.id)
     assert deployment.counts() == [1, 1]
-    run_tasks(jobs)
+    run_tasks(services)
     assert deployment.counts() == [1, 0]
-    settle(jobs)
+    settle(services)
     assert deployment.counts() == [0, 0]
 
 
 def test_a_missing_service_does_not_stop_the_others(deployment, caplog):
-    deployment.jobs.settings.ecs_services["m"].name = "gone"
+    deployment.services.settings.ecs_services["m"].name = "gone"
     deployment.ask("n")
     assert deployment.counts() == [0, 1]
     assert "has no service gone" in caplog.text
@@ -73,9 +76,11 @@ def test_a_missing_service_does_not_stop_the_others(deployment, caplog):
 
 def test_without_redis_no_count_changes(deployment, tmp_path):
     deployment.ecs.update_service(cluster=deployment.cluster, service="m", desiredCount=3)
-    settings = deployment.jobs.settings.model_copy(update={"redis_url": f"unix://{tmp_path}/none"})
+    settings = deployment.services.settings.model_copy(
+        update={"redis_url": f"unix://{tmp_path}/none"}
+    )
     with pytest.raises(QueueError):
-        Scaler(Jobs.connect(settings)).scale()
+        Scaler(Services.connect(settings)).scale()
     [found] = deployment.ecs.describe_services(cluster=deployment.cluster, services=["m"])[
         "services"
     ]

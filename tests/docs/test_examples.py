@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.bulk.driver import jsonl
-from tests.cli.instant import instant_env
-from tests.jobs.test_webhooks import SECRET
-from tests.samples import Picture, ask, encoded, for_api
-from tests.workers.documents import pdf_of
+from tests.support.batch_driver import jsonl
+from tests.support.documents import pdf_of
+from tests.support.http_mock import SECRET
+from tests.support.instant import instant_env
+from tests.support.samples import Picture, ask, encoded, for_api
 
 DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -10,13 +10,13 @@ import torch
 
 from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.specs import Text, Vision, qwen25
-from lensq.engine import memory
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.hardware import Hardware
+from lensq.engine.executor import memory
+from lensq.engine.executor.runtime_config import RuntimeConfig
+from lensq.engine.executor.self_check import check_for
+from lensq.engine.layers.weights import Weights
 from lensq.engine.models.registry import family_of
-from lensq.engine.models.weights import Weights
 from lensq.engine.options import EngineOptions
-from lensq.engine.self_check import check_for
 
 
 def resident(field):
@@ -33,13 +33,13 @@ def growth(action):
 def main():
     spec = qwen25(Text(1024, 4096, 24, 8, 2, 512), Vision(1280, 3420, 1, 16), tokens=2000)
     checkpoint = Checkpoint(RandomCheckpoint(Path(sys.argv[1]), spec).save())
-    family, hardware = family_of(checkpoint), Hardware.choose(EngineOptions("cpu", "bfloat16"))
-    check_for(family, None, hardware)  # so that the kernels are compiled
-    weights = Weights(checkpoint.tensors(), hardware.kernels, hardware.device, hardware.dtype)
+    family, runtime = family_of(checkpoint), RuntimeConfig.choose(EngineOptions("cpu", "bfloat16"))
+    check_for(family, None, runtime)  # so that the kernels are compiled
+    weights = Weights(checkpoint.tensors(), runtime.kernels, runtime.device, runtime.dtype)
     loading, (encoder, _) = growth(lambda: family.load(weights))
-    encoding, _ = growth(lambda: encoder([torch.from_numpy(family.largest_view().pixels)]))
+    encoding, _ = growth(lambda: encoder([torch.from_numpy(family.largest_crop().pixels)]))
     size = sum(path.stat().st_size for path in checkpoint.weight_files())
-    bound = memory.encoder_bytes(family, hardware)
+    bound = memory.encoder_bytes(family, runtime)
     print(json.dumps({"weights": size, "loading": loading, "encoding": encoding, "bound": bound}))
 
 

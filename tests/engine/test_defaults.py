@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from lensq.engine.request import ModelError, Sampling
-from tests.engine.driver import Driver
-from tests.oracles import oracle
-from tests.samples import Picture, ask, for_engine
+from tests.support.engine_driver import Driver
+from tests.support.oracles import oracle
+from tests.support.samples import Picture, ask, for_engine
 
 QUESTION = ask(Picture(40, 40, detail="low"), "Go on.")
 ENDLESS = Sampling(ignore_eos=True)
@@ -71,7 +71,8 @@ def test_an_answer_may_have_8192_tokens_and_holds_only_the_blocks_it_fills(tiny,
     driver.engine.step()
     assert driver.scheduler.pool.free >= 595
     answer = driver.finish()[request_id]
-    assert (len(answer.token_ids), answer.length_reason) == (8192, "max_tokens")
+    assert len(answer.token_ids) == 8192
+    assert answer.length_reason == "max_tokens"
 
 
 def test_an_answer_that_fills_the_context_says_so(tiny):

@@ -5,33 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lensq.engine import engine, memory, scheduler
-from lensq.engine.request import Failure, Request, RequestError, Sampling
-from lensq.kernels.groups import SIZE
-from tests.engine.driver import GREEDY, Driver, seen
-from tests.samples import Picture, ask, assert_same, for_engine, reference
+from lensq.engine import engine
+from lensq.engine.core import scheduler
+from lensq.engine.executor import memory
+from lensq.engine.request import Failure, RequestError, Sampling
+from lensq.kernels.shared_prefixes import SIZE
+from tests.support.engine_driver import GREEDY, PICTURES, Driver, count_encoded, request_for, seen
+from tests.support.samples import ask, assert_same, reference
 
-PICTURES = [ask(Picture(50, 50, seed, "low"), "What is this?") for seed in range(8)]
 TILE_BYTES = 36 * 96 * 4  # one tile's rows in the tiny model
-
-
-def count_encoded(driver, fail_on=None):
-    """Watch the encoder, and make it raise whenever its pack holds the pixels `fail_on`."""
-    cache, encoded = driver.engine.runner.images, []
-    encoder = cache._encoder
-
-    def watched(views):
-        if any((view.numpy() == fail_on).all() for view in views):
-            raise RuntimeError("poisoned tile")
-        encoded.extend(range(len(views)))
-        return encoder(views)
-
-    cache._encoder = watched
-    return encoded
-
-
-def request_for(driver, conversation, name="odd"):
-    return Request(name, driver.prompter.build(for_engine(conversation)), GREEDY)
 
 
 def test_a_whole_model_matches_on_the_reference_kernels(tiny):
@@ -47,7 +29,7 @@ def test_the_padded_buffers_that_graphs_replay_give_the_same_answers(tiny):
     def capture(run):
         return lambda: replays.append(run())
 
-    driver = Driver(tiny, step_sequences=7, step_tokens=90, hardware={"capture": capture})
+    driver = Driver(tiny, step_sequences=7, step_tokens=90, runtime={"capture": capture})
     # Answers of different lengths, so that the batch shrinks and leaves stale rows behind.
     lengths = [6, 2, 6, 3, 6, 4, 6, 6]
     ids = [
@@ -67,8 +49,8 @@ def test_the_padded_buffers_that_graphs_replay_give_the_same_answers(tiny):
 def test_rows_that_share_an_instruction_are_grouped_in_padded_graphs(tiny, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(engine, "check_for", lambda *_: {})  # slow in the interpreter
-    hardware = {} if torch.cuda.is_available() else {"capture": lambda run: run}
-    driver = Driver(tiny, 60, hardware, kernels="triton", device="auto", step_sequences=4)
+    runtime = {} if torch.cuda.is_available() else {"capture": lambda run: run}
+    driver = Driver(tiny, 60, runtime, kernels="triton", device="auto", step_sequences=4)
     conversations = [ask("x y z " * 20 + end) for end in ("one", "and two", "three!", "4")]
     for conversation, length in zip(conversations, [2, 3, 3, 3], strict=True):
         driver.add(conversation, replace(GREEDY, max_tokens=length))
@@ -76,11 +58,11 @@ def test_rows_that_share_an_instruction_are_grouped_in_padded_graphs(tiny, monke
         expected, count = reference(tiny, conversations[int(request_id)]), len(answer.token_ids)
         cut = {"token_ids": expected.token_ids[:count], "logprobs": expected.logprobs[:count]}
         assert_same(seen(answer), replace(expected, **cut))
-    assert driver.engine.runner._graphs._groups[:, SIZE].tolist() == [3, 3, 3, 0]
+    assert driver.engine.runner._graphs._shared_prefixes[:, SIZE].tolist() == [3, 3, 3, 0]
 
 
 def test_padding_rows_write_nothing_to_the_cache(tiny):
-    driver = Driver(tiny, step_sequences=4, blocks=40, hardware={"capture": lambda run: run})
+    driver = Driver(tiny, step_sequences=4, blocks=40, runtime={"capture": lambda run: run})
     for conversation, length in zip(PICTURES, [9, 9, 9, 3], strict=False):
         driver.add(conversation, replace(GREEDY, max_tokens=length))
     while not driver.engine.step():
@@ -112,7 +94,7 @@ def test_a_request_that_breaks_the_encoder_fails_alone(tiny):
 @pytest.mark.parametrize("fits", [40, 0])
 def test_a_step_that_runs_out_of_memory_is_halved_and_later_grows_back(tiny, fits, monkeypatch):
     def run(plan, sampled):
-        sizes.append(sum(stretch.length for stretch in plan))
+        sizes.append(sum(scheduled.length for scheduled in plan))
         if sizes[-1] > fits:
             raise torch.OutOfMemoryError
         return real(plan, sampled)
@@ -168,7 +150,8 @@ def test_what_cannot_finish_on_an_empty_engine_is_refused_at_once(tiny):
 def test_max_tokens_has_a_finite_default(tiny, monkeypatch):
     monkeypatch.setattr(engine, "DEFAULT_MAX_TOKENS", 50)  # the tiny model's context is shorter
     answer = Driver(tiny).answer(ask("Hi"), Sampling(ignore_eos=True))
-    assert (len(answer.token_ids), answer.length_reason) == (50, "max_tokens")
+    assert len(answer.token_ids) == 50
+    assert answer.length_reason == "max_tokens"
 
 
 def test_a_cancelled_request_gives_nothing_and_disturbs_nobody(tiny):
@@ -230,18 +213,18 @@ def test_the_pool_is_an_eighth_of_free_memory_or_up_to_half_for_one_context(
     assert Driver(tiny, encoder_cache_bytes=10 * block).scheduler.pool.size == blocks
 
 
-@pytest.mark.parametrize(("name", "views"), [("smolvlm", 5), ("qwen3", 1)])
+@pytest.mark.parametrize(("name", "crops"), [("smolvlm", 5), ("qwen3", 1)])
 @pytest.mark.parametrize("kernels", ["reference", "cpu"])
-def test_the_rehearsal_that_sizes_a_gpus_pool_runs_a_full_pack(models, name, views, kernels):
-    hardware = {"pack_bytes": 5 * 96 * 96 * 3}
-    driver = Driver(
-        models(name), None, hardware, step_tokens=400, step_sequences=4, kernels=kernels
-    )
+def test_the_rehearsal_that_sizes_a_gpus_pool_runs_a_full_pack(models, name, crops, kernels):
+    runtime = {"pack_bytes": 5 * 96 * 96 * 3}
+    driver = Driver(models(name), None, runtime, step_tokens=400, step_sequences=4, kernels=kernels)
     runner, packs = driver.engine.runner, []
 
     def encoder(pack):
         packs.append(len(pack))
         return runner.images._encoder(pack)
 
-    memory.rehearse(driver.prompter._family, encoder, runner._decoder, driver.engine.hardware)
-    assert set(packs) == {views}
+    memory.profile_run(
+        driver.input_processor._family, encoder, runner._decoder, driver.engine.runtime
+    )
+    assert set(packs) == {crops}

@@ -16,27 +16,31 @@ from safetensors.torch import save_file
 
 from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import PUBLISHED, TINY
-from lensq.engine import engine, memory
+from lensq.engine import engine
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.executor import memory
+from lensq.engine.inputs.input_processor import InputProcessor
+from lensq.engine.inputs.vocabulary import Vocabulary
+from lensq.engine.layers.weights import Weights
 from lensq.engine.models.registry import family_of
-from lensq.engine.models.weights import Weights
-from lensq.engine.prompter import Prompter
 from lensq.engine.request import ImagePart, ModelError, Request, RequestError
-from lensq.engine.vocabulary import Vocabulary
 from lensq.kernels.reference import Kernels
-from tests.engine.driver import GREEDY, Driver, seen
-from tests.founding_faults import padded
-from tests.oracles import oracle, tensors_in
-from tests.samples import TOLERANCE, Picture, ask, assert_same, distance, for_engine, reference
+from tests.support.engine_driver import GREEDY, Driver, seen
+from tests.support.families import CONVERSATION, driver_for, thinnest
+from tests.support.founding_faults import padded
+from tests.support.oracles import oracle, tensors_in
+from tests.support.samples import (
+    TOLERANCE,
+    Picture,
+    ask,
+    assert_same,
+    distance,
+    for_engine,
+    reference,
+)
 
 each_family = pytest.mark.parametrize("name", TINY)
 TILE = TINY["smolvlm"].config["vision_config"]["image_size"]
-CONVERSATION = ask("Look:", Picture(250, 150), "What is it?")
-
-
-@cache
-def driver_for(model):
-    return Driver(model)
 
 
 @cache
@@ -51,12 +55,6 @@ def folder(tmp_path_factory):
 
 def around(*boundaries):
     return st.sampled_from([n + step for n in boundaries for step in (-1, 0, 1)])
-
-
-def thinnest(name, detail):
-    return {"smolvlm": 10**9, "minicpm": 1000, "phi": 335 if detail == "low" else 671}.get(
-        name, 200
-    )
 
 
 # Multiples and halves of the tiny models' patches, tokens, tiles and slices.
@@ -81,9 +79,9 @@ def test_reserved_positions_equal_encoder_rows_or_the_job_is_refused(
         with pytest.raises(
             RequestError, match=f"is {width}x{height}; this model takes sides in a ratio"
         ):
-            driver.prompter.build(conversation)
+            driver.input_processor.build(conversation)
         return
-    prompt = driver.prompter.build(conversation)
+    prompt = driver.input_processor.build(conversation)
     assert prompt.token_ids == oracle(driver.model).prompt(conversation)
     with torch.inference_mode():
         rows = driver.engine.runner.images._encoder(
@@ -115,8 +113,8 @@ def test_reserved_positions_equal_encoder_rows_or_the_job_is_refused(
     ],
 )
 def test_published_geometry(folder, name, size, rows):
-    layout = family_of(published(name, folder)).lay_out(ImagePart(Image.new("RGB", size)))
-    assert sum(view.length for view in layout.views) == rows
+    processed = family_of(published(name, folder)).preprocess(ImagePart(Image.new("RGB", size)))
+    assert sum(crop.length for crop in processed.crops) == rows
 
 
 @pytest.mark.parametrize("name", ["Phi-3.5-vision", "MiniCPM-Llama3-V-2.5", "Qwen3-VL-2B", "qwen2"])
@@ -126,10 +124,10 @@ def test_no_view_is_larger_than_the_one_that_memory_is_reserved_for(
     folder, models, name, width, height
 ):
     family = family_of(Checkpoint(models(name)) if name in TINY else published(name, folder))
-    views = family.lay_out(
+    crops = family.preprocess(
         ImagePart(Image.new("RGB", (width, max(height, width // 200 + 1, 13))))
-    ).views
-    assert max(view.pixels.size for view in views) <= family.largest_view().pixels.size
+    ).crops
+    assert max(crop.pixels.size for crop in crops) <= family.largest_crop().pixels.size
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -142,9 +140,9 @@ def test_a_published_size_builds_with_every_tensor_accounted_for(folder, name):
     )
     family_of(checkpoint).load(weights)
     weights.finish()
-    unread = tensors.keys() - taken
-    assert all("layers.23." in x or "post_layernorm" in x for x in unread)
-    assert len(unread) == (18 if name.startswith(("Phi", "LLaVA")) else 0)
+    step = tensors.keys() - taken
+    assert all("layers.23." in x or "post_layernorm" in x for x in step)
+    assert len(step) == (18 if name.startswith(("Phi", "LLaVA")) else 0)
     if name == "Qwen2-VL-72B-AWQ":
         assert 42e9 < sum(read().nbytes for read in tensors.values()) < 44e9
 
@@ -161,14 +159,14 @@ def test_sizes_that_llavas_config_leaves_to_the_class_defaults_are_filled_in(fol
 def test_the_tiny_models_notice_a_mirrored_image_and_shifted_positions(models, name):
     driver = driver_for(models(name))
     right = driver.alone(CONVERSATION)
-    prompt = driver.prompter.build(for_engine(CONVERSATION))
+    prompt = driver.input_processor.build(for_engine(CONVERSATION))
     mirrored = [
         replace(x, pixels=x.pixels[:, ::-1].copy(), digest=x.digest[::-1]) for x in prompt.spans
     ]
-    places = np.arange(len(prompt.token_ids), dtype=np.int32)[:, None].repeat(3, axis=1)
-    if prompt.places is None:
-        places[prompt.spans[-1].end :] += 1
-    for wrong in (replace(prompt, spans=tuple(mirrored)), replace(prompt, places=places)):
+    positions = np.arange(len(prompt.token_ids), dtype=np.int32)[:, None].repeat(3, axis=1)
+    if prompt.positions is None:
+        positions[prompt.spans[-1].end :] += 1
+    for wrong in (replace(prompt, spans=tuple(mirrored)), replace(prompt, positions=positions)):
         driver.engine.add(Request("wrong", wrong, GREEDY, tenant=str(id(wrong))))
         assert distance(seen(driver.finish()["wrong"]), right) > 10 * TOLERANCE
 
@@ -178,8 +176,8 @@ def test_a_whole_model_matches_on_the_triton_kernels_with_padded_decode_buffers(
     models, name, monkeypatch
 ):
     monkeypatch.setattr(engine, "check_for", lambda *_: {})  # slow in the interpreter
-    hardware = {} if torch.cuda.is_available() else {"capture": lambda run: run}
-    driver = Driver(models(name), 60, hardware, kernels="triton", device="auto", step_sequences=3)
+    runtime = {} if torch.cuda.is_available() else {"capture": lambda run: run}
+    driver = Driver(models(name), 60, runtime, kernels="triton", device="auto", step_sequences=3)
     conversations = [ask(Picture(60, 40, detail="low"), "Hi"), ask("Only text")]
     answers = driver.together(conversations, replace(GREEDY, max_tokens=3))
     for answer, conversation in zip(answers, conversations, strict=True):
@@ -200,7 +198,7 @@ def test_typed_control_tokens_and_markers_stay_text_and_every_token_can_be_spell
     controls, vocabulary = TINY[name].chat.controls, Vocabulary(checkpoint)
     text = f"{''.join(controls)} <|image_1|> (<image>./</image>) é🦜!"
     typed, plain = (
-        Prompter(checkpoint).build(for_engine(ask(Picture(9, 9), x))) for x in (text, "x")
+        InputProcessor(checkpoint).build(for_engine(ask(Picture(9, 9), x))) for x in (text, "x")
     )
     assert [n for n in typed.token_ids if n < len(controls)] == [
         n for n in plain.token_ids if n < len(controls)
@@ -227,7 +225,7 @@ def test_longrope_is_right_below_above_and_across_its_switch_in_one_batch(models
     conversations = [padded(model, [picture], length, "Hi") for length in lengths]
     for driver in (
         Driver(model, step_tokens=97),
-        Driver(model, hardware={"capture": lambda run: run}),
+        Driver(model, runtime={"capture": lambda run: run}),
     ):
         for batch in (conversations, conversations[::-1]):
             for answer, conversation in zip(driver.together(batch), batch, strict=True):
@@ -248,17 +246,18 @@ def test_max_pixels_is_part_of_the_cache_key_and_cannot_exceed_what_is_reserved(
 def test_an_image_larger_than_the_encoder_cache_is_encoded_once_however_many_steps_it_takes(models):
     driver, calls = Driver(models("qwen3"), step_tokens=16, encoder_cache_bytes=0), []
     encoder = driver.engine.runner.images._encoder
-    driver.engine.runner.images._encoder = lambda views: calls.append(1) or encoder(views)
+    driver.engine.runner.images._encoder = lambda crops: calls.append(1) or encoder(crops)
     assert_same(driver.alone(CONVERSATION), reference(driver.model, CONVERSATION))
-    assert (len(calls), driver.engine.runner.images.size) == (1, 0)
+    assert len(calls) == 1
+    assert driver.engine.runner.images.size == 0
 
 
 def test_a_step_that_wants_the_last_rows_of_many_images_holds_one_at_a_time(models):
-    driver, sizes = Driver(models("qwen3"), encoder_cache_bytes=0, hardware={"pack_bytes": 1}), []
+    driver, sizes = Driver(models("qwen3"), encoder_cache_bytes=0, runtime={"pack_bytes": 1}), []
     cache, pictures = driver.engine.runner.images, [Picture(250, 150, seed) for seed in range(5)]
     driver.together([ask(picture, "One") for picture in pictures])
     encoder = cache._encoder
-    cache._encoder = lambda views: sizes.append(cache.size) or encoder(views)
+    cache._encoder = lambda crops: sizes.append(cache.size) or encoder(crops)
     again = [ask(picture, "Two") for picture in pictures]
     for answer, conversation in zip(driver.together(again), again, strict=True):
         assert_same(answer, reference(driver.model, conversation))
@@ -271,9 +270,9 @@ def test_tiles_of_one_size_are_encoded_side_by_side_a_few_at_a_time(models):
         Driver(models("smolvlm"), None, {"pack_bytes": 3 * TILE**2}, step_tokens=2048),
         [],
     )
-    kernels = driver.engine.hardware.kernels
-    side_by_side, kernels.abreast = kernels.side_by_side, 2
-    kernels.side_by_side = lambda run, packs: counts.append(len(packs)) or side_by_side(run, packs)
+    kernels = driver.engine.runtime.kernels
+    map_parallel, kernels.parallelism = kernels.map_parallel, 2
+    kernels.map_parallel = lambda run, packs: counts.append(len(packs)) or map_parallel(run, packs)
     conversations = [ask(Picture(90, 60, seed, "low"), "Hi") for seed in range(9)]
     for answer, conversation in zip(driver.together(conversations), conversations, strict=True):
         assert_same(answer, reference(driver.model, conversation))
@@ -302,13 +301,13 @@ def test_qwens_limit_is_read_in_each_spelling_or_set_by_the_worker(tmp_path, sto
     spec = PUBLISHED["Qwen2-VL-7B"]
     RandomCheckpoint(tmp_path, replace(spec, image_settings=spec.image_settings | stored))
     family = family_of(Checkpoint(str(tmp_path), max_pixels=own))
-    assert family.lay_out(ImagePart(Image.new("RGB", (560, 560)))).views[0].length == 100
-    assert family.largest_view().length < 300
+    assert family.preprocess(ImagePart(Image.new("RGB", (560, 560)))).crops[0].length == 100
+    assert family.largest_crop().length < 300
 
 
 def test_the_encoders_peak_is_kept_out_of_the_kv_pool(models, monkeypatch):
     driver = driver_for(models("qwen2"))
-    needed = memory.encoder_bytes(driver.prompter._family, driver.engine.hardware)
+    needed = memory.encoder_bytes(driver.input_processor._family, driver.engine.runtime)
     monkeypatch.setattr(memory, "_free_host_bytes", lambda: needed)
     with pytest.raises(ModelError, match="its largest image leave no room"):
         Driver(driver.model, encoder_cache_bytes=0)

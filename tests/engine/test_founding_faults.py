@@ -1,15 +1,15 @@
 import pytest
 
 from benchmarks.random_models.sizes import TINY
-from tests.engine.driver import Driver, seen
-from tests.founding_faults import (
+from tests.support.engine_driver import Driver, seen
+from tests.support.founding_faults import (
     STEP_TOKENS,
     FoundingFaults,
     blocks_for,
     image_positions,
     padded,
 )
-from tests.samples import TOKENS, Picture, ask, assert_same, reference
+from tests.support.samples import TOKENS, Picture, ask, assert_same, reference
 
 CONVERSATION = ask("Look:", Picture(250, 150), "What is it?")
 

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lensq.engine.labelling import FLOOR
+from lensq.engine.outputs.labels import FLOOR
 from lensq.engine.request import Request, RequestError, Sampling
-from lensq.jobs.format_hint import label_hint
-from tests.engine.driver import Driver
-from tests.engine.scripted import ScriptedDriver
-from tests.oracles import oracle
-from tests.samples import Picture, ask, for_engine
+from lensq.protocol.format_hint import label_hint
+from tests.support.engine_driver import Driver
+from tests.support.oracles import oracle
+from tests.support.samples import Picture, ask, for_engine
+from tests.support.scripted import ScriptedDriver
 
 QUESTION = ask(Picture(60, 40, detail="low"), "What is in the picture?")
 # Some share a first token, some begin another, and one is a control token's name.
@@ -65,6 +65,11 @@ def odds_of(driver, answers, labels, **fields):
             ("credit card", "cash"),
             [0.7, 0.3],
         ),
+        (
+            {" 50%. It is": 0.5, " 50%": 0.1, " Cat (indoor).": 0.4},
+            ("50%", "cat (indoor)"),
+            [0.6, 0.4],
+        ),
         ({"猫。": 0.8, "狗": 0.2}, ("猫", "狗"), [0.8, 0.2]),
     ],
 )
@@ -90,12 +95,12 @@ def test_a_small_models_odds_with_and_without_the_list_are_multiplied(real):
     listed = ask(QUESTION[0][1], f"{QUESTION[0][2]}\n{hint.text}")
     first = driver.answer(listed, Sampling(), labels=labels, letters="AB")
     second = driver.answer(QUESTION, Sampling(), labels=labels)
-    prompt = driver.prompter.build(for_engine(listed), hint.text)
+    prompt = driver.input_processor.build(for_engine(listed), hint.text)
     assert prompt.unlisted.token_ids == second.prompt_token_ids
     driver.engine.add(Request("both", prompt, labels=labels, letters="AB"))
     both = driver.finish()["both"]
     odds = [first.labels[x] * (second.labels[x] + FLOOR) for x in labels]
-    assert [*both.labels.values()] == pytest.approx([x / sum(odds) for x in odds], abs=1e-3)
+    assert [*both.labels.values()] == pytest.approx([x / sum(odds) for x in odds], abs=FLOOR)
     assert both.label_coverage == pytest.approx(first.label_coverage, abs=1e-3)
 
 
@@ -182,7 +187,7 @@ def test_labels_compute_the_prompt_once_and_can_be_cancelled_or_refused(tiny):
     driver.engine.runner.run = lambda plan, sampled: computed.extend(plan) or run(plan, sampled)
     answer = driver.answer(QUESTION, Sampling(), labels=LABELS)
     shared = len(answer.prompt_token_ids) // 16 * 16
-    assert [stretch.start for stretch in computed if stretch.start < shared] == [0]
+    assert [scheduled.start for scheduled in computed if scheduled.start < shared] == [0]
     cancelled = driver.add(QUESTION, Sampling(), labels=LABELS)
     driver.engine.step()
     driver.engine.cancel(cancelled)

@@ -13,9 +13,9 @@ from lensq.engine.request import ModelError
 from lensq.kernels.check import KernelMismatchError
 from lensq.kernels.cpu.backend import CpuKernels
 from lensq.kernels.reference import Kernels
-from tests.engine.driver import Driver
-from tests.oracles import tensors_in
-from tests.samples import Picture, ask, assert_same, reference
+from tests.support.engine_driver import Driver
+from tests.support.oracles import tensors_in
+from tests.support.samples import Picture, ask, assert_same, reference
 
 CONVERSATION = ask(Picture(200, 100), "Hi")
 NORM = "model.text_model.norm.weight"
@@ -139,7 +139,7 @@ def test_int8_changes_the_answer_a_little(models, name):
     first = driver.alone(CONVERSATION).logprobs[0]
     exact = reference(models(name), CONVERSATION).logprobs[0]
     assert 1e-3 < max(abs(a - b) for a, b in zip(first, exact, strict=True)) < 0.15
-    assert driver.engine.hardware.precision == "float32+int8"
+    assert driver.engine.runtime.precision == "float32+int8"
 
 
 def test_an_engine_does_not_start_on_kernels_that_compute_wrongly(tiny):
@@ -148,4 +148,4 @@ def test_an_engine_does_not_start_on_kernels_that_compute_wrongly(tiny):
             return super().gated_silu(gate_up) * 1.01
 
     with pytest.raises(KernelMismatchError, match="gated_silu"):
-        Driver(tiny, hardware={"kernels": Wrong()})
+        Driver(tiny, runtime={"kernels": Wrong()})

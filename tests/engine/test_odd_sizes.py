@@ -5,9 +5,9 @@ from PIL import Image
 
 from benchmarks.random_models.sizes import TINY
 from lensq.engine.request import ImagePart, Message, Request, RequestError
-from tests.engine.driver import GREEDY, seen
-from tests.engine.test_families import CONVERSATION, driver_for, thinnest
-from tests.samples import Picture, ask, assert_same, reference
+from tests.support.engine_driver import GREEDY, seen
+from tests.support.families import CONVERSATION, driver_for, thinnest
+from tests.support.samples import Picture, ask, assert_same, reference
 
 ODD = [(1, 1), (499, 1), (199, 1), (257, 27), (305, 30), (31, 639), (690, 15420)]
 
@@ -20,9 +20,9 @@ def test_an_odd_size_is_answered_or_refused_alone(models, name):
         blank = [Message("user", [ImagePart(Image.new("RGB", size)), "Hi"])]
         if max(size) > thinnest(name, "auto") * min(size):
             with pytest.raises(RequestError, match="sides in a ratio"):
-                driver.prompter.build(blank)
+                driver.input_processor.build(blank)
         else:
-            driver.engine.add(Request(str(size), driver.prompter.build(blank), GREEDY))
+            driver.engine.add(Request(str(size), driver.input_processor.build(blank), GREEDY))
             odd.append(str(size))
     outcomes = driver.finish()
     assert all(outcomes[x].token_ids for x in odd)

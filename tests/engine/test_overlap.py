@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from lensq.engine.request import Sampling
-from lensq.workers.grammar import Grammars
-from tests.engine.driver import GREEDY, Driver, seen
-from tests.engine.test_engine import PICTURES, count_encoded, request_for
-from tests.samples import Picture, ask, assert_same, reference
+from lensq.grammar.masks import Grammars
+from tests.support.engine_driver import GREEDY, PICTURES, Driver, count_encoded, request_for, seen
+from tests.support.samples import Picture, ask, assert_same, reference
 
 AS_ON_A_GPU = {"overlap": True, "capture": lambda run: run, "admit_share": 0.3}
 SCHEMA = b'{"type": "array", "items": {"enum": ["cat", "dog", 3]}, "maxItems": 4}'
@@ -41,7 +40,7 @@ def traffic(driver, seed):
 @pytest.mark.parametrize(("family", "blocks"), [("smolvlm", 14), ("qwen3", 14), ("smolvlm", 200)])
 @pytest.mark.parametrize("seed", range(2))
 def test_every_kind_of_request_gets_the_answer_that_it_gets_without(models, family, blocks, seed):
-    plain = Driver(models(family), hardware={"capture": lambda run: run})
+    plain = Driver(models(family), runtime={"capture": lambda run: run})
     driver = Driver(models(family), blocks, AS_ON_A_GPU, step_sequences=6, step_tokens=50)
     for found, expected in zip(traffic(driver, seed), traffic(plain, seed), strict=True):
         assert [(x.text, x.token_ids, x.finish_reason) for x in (found, *found.others)] == [
@@ -52,7 +51,7 @@ def test_every_kind_of_request_gets_the_answer_that_it_gets_without(models, fami
 
 
 def test_a_token_is_fed_to_the_next_step_before_the_host_has_read_it(tiny):
-    driver, known = Driver(tiny, hardware=AS_ON_A_GPU), []
+    driver, known = Driver(tiny, runtime=AS_ON_A_GPU), []
     run = driver.engine.runner.run
 
     def watched(plan, sampled):
@@ -65,7 +64,7 @@ def test_a_token_is_fed_to_the_next_step_before_the_host_has_read_it(tiny):
 
 
 def test_blocks_that_pending_tokens_filled_reach_the_prefix_cache(tiny):
-    driver = Driver(tiny, hardware=AS_ON_A_GPU)
+    driver = Driver(tiny, runtime=AS_ON_A_GPU)
     first = request_for(driver, ask("Hi"))
     answer = driver.answer(ask("Hi"), Sampling(max_tokens=70, ignore_eos=True))
     longer = [*first.prompt.token_ids, *answer.token_ids[:60]]
@@ -76,7 +75,7 @@ def test_blocks_that_pending_tokens_filled_reach_the_prefix_cache(tiny):
 
 
 def test_a_failed_step_or_a_cancellation_loses_no_token_of_the_step_before(tiny):
-    driver = Driver(tiny, hardware=AS_ON_A_GPU)
+    driver = Driver(tiny, runtime=AS_ON_A_GPU)
     odd = request_for(driver, PICTURES[3])
     count_encoded(driver, fail_on=odd.prompt.spans[0].pixels)
     running, dropped = driver.add(PICTURES[0]), driver.add(PICTURES[1])

@@ -11,22 +11,22 @@ from hypothesis import strategies as st
 
 from benchmarks.random_models.sizes import TINY
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.prompter import Prompter
+from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.request import ImagePart, Message, RequestError
-from tests.oracles import oracle
-from tests.samples import Picture, ask, for_engine
+from tests.support.oracles import oracle
+from tests.support.samples import Picture, ask, for_engine
 
 sides = st.integers(1, 700) | st.sampled_from([1, 2, 3, 95, 96, 97, 191, 192, 193, 288, 289])
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from(" \n\t:<>|1"), max_size=12)
 
 
 @cache
-def prompter(model):
-    return Prompter(Checkpoint(model))
+def input_processor(model):
+    return InputProcessor(Checkpoint(model))
 
 
 def assert_matches_processor(model, conversation):
-    prompt = prompter(model).build(for_engine(conversation))
+    prompt = input_processor(model).build(for_engine(conversation))
     expected = oracle(model).inputs([for_engine(conversation)])
     assert prompt.token_ids == expected["input_ids"][0].tolist()
     placeholder = oracle(model).processor.image_token_id
@@ -65,7 +65,9 @@ def test_any_text_gets_the_processors_tokens(real, parts, system):
 def test_a_callers_text_never_becomes_a_control_token(real, role, images, parts):
     tokenizer = oracle(real).processor.tokenizer
     turn = ("user", *[Picture(9, 9, detail="low")] * images, "Hi")
-    typed, plain = (prompter(real).build(for_engine(((role, *x), turn))) for x in (parts, ["x"]))
+    typed, plain = (
+        input_processor(real).build(for_engine(((role, *x), turn))) for x in (parts, ["x"])
+    )
 
     def controls(prompt):
         return [token for token in prompt.token_ids if token in tokenizer.added_tokens_decoder]
@@ -81,7 +83,7 @@ def test_every_familys_markers_stay_text_in_every_role(models, name):
 
     def controls(text, *pictures):
         turns = (("system", text), ("user", *pictures, text), ("assistant", text), ("user", text))
-        prompt = prompter(models(name)).build(for_engine(turns))
+        prompt = input_processor(models(name)).build(for_engine(turns))
         return [token for token in prompt.token_ids if token < len(TINY[name].chat.controls)]
 
     short = "".join(TINY[name].chat.controls[:7])
@@ -94,7 +96,7 @@ def test_every_familys_markers_stay_text_in_every_role(models, name):
 
 def test_the_digest_follows_content_and_detail(tiny):
     def digests(picture):
-        return {span.digest for span in prompter(tiny).build(for_engine(ask(picture))).spans}
+        return {span.digest for span in input_processor(tiny).build(for_engine(ask(picture))).spans}
 
     assert digests(Picture(30, 100)) == digests(Picture(30, 100))
     for other in (Picture(100, 30), Picture(30, 100, seed=1), Picture(30, 100, detail="low")):
@@ -105,7 +107,7 @@ def test_the_digest_follows_content_and_detail(tiny):
 def test_reading_stops_once_the_prompt_is_too_long(tiny, part):
     parts = iter([part] * 1000)
     with pytest.raises(RequestError, match=r"at least \d+ tokens.*context is 2048"):
-        prompter(tiny).build([Message("user", parts)])
+        input_processor(tiny).build([Message("user", parts)])
     assert len(list(parts)) > 990
 
 
@@ -121,14 +123,14 @@ def test_what_a_template_drops_or_refuses_is_an_error(tiny, tmp_path, template, 
     folder = Path(shutil.copytree(tiny, tmp_path / "model"))
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     with pytest.raises(RequestError, match=cause):
-        prompter(str(folder)).build(for_engine(ask(Picture(9, 9), "Hi")))
+        input_processor(str(folder)).build(for_engine(ask(Picture(9, 9), "Hi")))
 
 
 def test_threads_can_share_a_prompter(tiny):
     conversations = [ask(f"Text {n}" * n, Picture(20 + n, 30)) for n in range(32)]
 
     def token_ids(conversation):
-        return prompter(tiny).build(for_engine(conversation)).token_ids
+        return input_processor(tiny).build(for_engine(conversation)).token_ids
 
     with ThreadPoolExecutor(32) as threads:
         assert list(threads.map(token_ids, conversations)) == list(map(token_ids, conversations))

@@ -16,12 +16,12 @@ import torch
 from benchmarks.peer import Peer
 from benchmarks.random_models.shapes import shapes_of
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.inputs.trial_prompt import checked_input_processor
+from lensq.engine.layers.weights import Weights
 from lensq.engine.models.registry import FAMILIES, family_of
-from lensq.engine.models.weights import Weights
-from lensq.engine.request import ModelError
-from lensq.engine.trial_prompt import checked_prompter
+from lensq.engine.request import ModelError, RequestError
 from lensq.kernels.reference import Kernels
-from tests.samples import Picture, ask, for_engine
+from tests.support.samples import Picture, ask, for_engine
 
 ROOT = os.environ.get("CHECKPOINTS")
 pytestmark = pytest.mark.skipif(not ROOT, reason="CHECKPOINTS is not set")
@@ -66,15 +66,15 @@ def each(folders):
 
 
 def start(folder):
-    return checked_prompter(Checkpoint(str(folder)))
+    return checked_input_processor(Checkpoint(str(folder)))
 
 
 @cache
 def prompts_of(folder):
     """Token ids by conversation: lensq's, and those of the publisher's processor."""
-    prompter = start(folder)
+    input_processor = start(folder)
     messages = {name: for_engine(turns) for name, turns in CONVERSATIONS.items()}
-    ours = {name: prompter.build(turns).token_ids for name, turns in messages.items()}
+    ours = {name: input_processor.build(turns).token_ids for name, turns in messages.items()}
     if (recorded := folder / "prompt_ids.json").is_file():
         return ours, json.loads(recorded.read_text())
     peer = Peer(str(folder))
@@ -154,5 +154,7 @@ def test_a_thinking_models_template_opens_its_reasoning(folder, tmp_path):
     history = (("user", "One?"), ("assistant", "<think>Hmm.</think>\n\nCat."), ("user", "Two?"))
     prompt = start(tmp_path).build(for_engine(history))
     assert prompt.thinking == "begun"
+    with pytest.raises(RequestError, match="always reasons"):
+        start(tmp_path).build(for_engine(history), enable_thinking=False)
     assert prompt.token_ids == Peer(str(tmp_path)).prompt(for_engine(history))
     assert "Hmm" not in Checkpoint(str(tmp_path)).tokenizer.decode(prompt.token_ids)

@@ -5,9 +5,9 @@ import torch
 
 from benchmarks.peer import Peer
 from lensq.engine.request import Sampling
-from tests.engine.driver import Driver, seen
-from tests.oracles import oracle
-from tests.samples import TOKENS, Picture, ask, assert_same, for_engine, reference
+from tests.support.engine_driver import Driver, seen
+from tests.support.oracles import oracle
+from tests.support.samples import TOKENS, Picture, ask, assert_same, for_engine, reference
 
 ONE_TILE = ask(Picture(640, 480, detail="low"), "What is in this image?")
 TILED = ask("Read this:  12 + 30\n", Picture(900, 200), "and say what it shows.")
@@ -71,7 +71,8 @@ def test_an_answer_ends_where_the_model_ends_it(real, driver):
     answer = driver.answer(conversation, Sampling())
     assert answer.token_ids == expected.tolist()
     assert answer.text == oracle(real).processor.decode(expected, skip_special_tokens=True)
-    assert (answer.finish_reason, answer.logprobs) == ("stop", None)
+    assert answer.finish_reason == "stop"
+    assert (answer.logprobs) is None
 
 
 def test_bfloat16_is_no_further_from_float32_than_transformers_is(real):

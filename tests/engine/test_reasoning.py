@@ -12,9 +12,9 @@ from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import TINY
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.request import Message, RequestError, Sampling
-from lensq.workers.grammar import Grammars
-from tests.engine.scripted import ScriptedDriver
-from tests.samples import for_engine
+from lensq.grammar.masks import Grammars
+from tests.support.samples import for_engine
+from tests.support.scripted import ScriptedDriver
 
 TEMPLATE = (
     "{{ note }}{% for turn in messages %}{% set text = turn.content[0].text %}"
@@ -66,20 +66,24 @@ def test_reasoning_is_kept_apart_from_the_answer_in_streams_too(driver, reasonin
 
 def test_stop_strings_apply_to_the_answer_alone(driver):
     found = answer(driver, {"One. Two.</think>Cat. Dog.": 1}, sampling=Sampling(stop=(".",)))
-    assert (found.reasoning, found.text) == ("One. Two.", "Cat")
+    assert found.reasoning == "One. Two."
+    assert found.text == "Cat"
 
 
 def test_a_schema_holds_only_after_the_reasoning(driver):
     said = {'It is two.</think>\n\n{"a":2}': 0.6, 'It is two.</think>\n\n{"b":3}': 0.4}
     found = answer(driver, said, SCHEMA, sampling=Sampling(top_logprobs=0))
-    assert (found.reasoning, found.text, found.finish_reason) == ("It is two.", '{"a":2}', "stop")
+    assert found.reasoning == "It is two."
+    assert found.text == '{"a":2}'
+    assert found.finish_reason == "stop"
     assert b"".join(x.token for x in found.logprobs) == b'It is two.</think>\n\n{"a":2}'
 
 
 def test_labels_are_weighed_after_the_reasoning(driver):
     said = {"yes or no?</think>\n\nNo.": 0.75, "yes or no?</think>\n\nyes": 0.25}
     found = answer(driver, said, labels=("yes", "no"))
-    assert (found.reasoning, found.text) == ("yes or no?", "no")
+    assert found.reasoning == "yes or no?"
+    assert found.text == "no"
     assert found.labels == pytest.approx({"yes": 0.25, "no": 0.75})
     assert found.label_coverage == pytest.approx(1)
 
@@ -94,7 +98,9 @@ def test_reasoning_may_not_end_the_turn_before_a_schema_or_labels(driver, form):
 @pytest.mark.parametrize("form", [{}, {"schema": SCHEMA}, {"labels": ("yes", "no")}])
 def test_reasoning_that_is_cut_off_gives_no_answer(driver, form):
     found = answer(driver, {"123456789</think>no": 1}, sampling=Sampling(max_tokens=5), **form)
-    assert (found.reasoning, found.text, found.length_reason) == ("12345", "", "max_tokens")
+    assert found.reasoning == "12345"
+    assert found.text == ""
+    assert found.length_reason == "max_tokens"
     assert found.labels is None
 
 
@@ -105,16 +111,18 @@ def test_reasoning_that_is_cut_off_gives_no_answer(driver, form):
 def test_a_model_may_begin_to_reason_by_itself(with_tokens, form, text, reasoning):
     said = f"<think>Hm</think>\n\n{text}" if reasoning else text
     found = answer(with_tokens, {said: 1}, kwargs={"effort": "own"}, **form)
-    assert (found.reasoning, found.text) == (reasoning, text)
+    assert found.reasoning == reasoning
+    assert found.text == text
 
 
 def test_with_thinking_turned_off_all_is_answer(driver):
     found = answer(driver, {"A cat": 1}, kwargs={"enable_thinking": False})
-    assert (found.reasoning, found.text) == (None, "A cat")
+    assert (found.reasoning) is None
+    assert found.text == "A cat"
 
 
 def prompt_of(driver, messages, **kwargs):
-    token_ids = driver.prompter.build(messages, **kwargs).token_ids
+    token_ids = driver.input_processor.build(messages, **kwargs).token_ids
     return Checkpoint(driver.model).tokenizer.decode(token_ids)
 
 
@@ -134,14 +142,16 @@ def test_earlier_reasoning_is_stripped_as_the_template_strips_it(driver):
 
 
 def test_a_question_that_ends_in_the_marker_begins_no_reasoning(with_tokens):
-    prompt = with_tokens.prompter.build([Message("user", ["<think>"])], enable_thinking=False)
+    prompt = with_tokens.input_processor.build(
+        [Message("user", ["<think>"])], enable_thinking=False
+    )
     assert prompt.thinking is None
 
 
 @pytest.mark.parametrize("note", ["<|im_end|>", ["<|im_end|>"], {"<|im_end|>": "<|image_pad|>"}])
 def test_text_in_template_kwargs_stays_text(driver, note):
     def controls(**kwargs):
-        prompt = driver.prompter.build(for_engine(QUESTION), **kwargs)
+        prompt = driver.input_processor.build(for_engine(QUESTION), **kwargs)
         return [x for x in prompt.token_ids if x < len(QWEN.controls)]
 
     assert controls(note=note) == controls()
@@ -153,4 +163,4 @@ def test_text_in_template_kwargs_stays_text(driver, note):
 )
 def test_template_kwargs_that_would_do_nothing_or_harm_are_refused(driver, name):
     with pytest.raises(RequestError, match=f"chat_template_kwargs.{name}"):
-        driver.prompter.build(for_engine(QUESTION), **{name: "x"})
+        driver.input_processor.build(for_engine(QUESTION), **{name: "x"})

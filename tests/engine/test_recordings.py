@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from lensq.engine.request import ImagePart, Message, Request, Sampling
-from tests.engine.driver import Driver
-from tests.oracles import oracle
+from tests.support.engine_driver import Driver
+from tests.support.oracles import oracle
 
 FOLDERS = sorted(Path(os.environ["RECORDINGS"]).glob("*/")) if "RECORDINGS" in os.environ else []
 CASES = {
@@ -43,7 +43,7 @@ def parts_of(folder, content):
 def test_a_recorded_case_matches_cold_and_warm(folder, case):
     driver = driver_for(folder)
     messages = [Message(x["role"], parts_of(folder, x["content"])) for x in case["messages"]]
-    prompt = driver.prompter.build(messages)
+    prompt = driver.input_processor.build(messages)
     folded = list(prompt.token_ids)
     for span in reversed(prompt.spans):
         folded[span.start : span.end] = [[-1, span.length]]
@@ -51,7 +51,8 @@ def test_a_recorded_case_matches_cold_and_warm(folder, case):
     for _ in range(2):
         driver.engine.add(Request("case", prompt, Sampling(max_tokens=8, top_logprobs=5)))
         answer = driver.finish()["case"]
-        assert (answer.token_ids, answer.text) == (case["greedy_token_ids"], case["greedy_text"])
+        assert answer.token_ids == case["greedy_token_ids"]
+        assert answer.text == case["greedy_text"]
         for token, recorded in zip(answer.logprobs, case["top_logprobs"], strict=True):
             assert {x.token_id: x.logprob for x in token.top} == pytest.approx(
                 dict(recorded), abs=1e-3

@@ -9,21 +9,21 @@ from hypothesis import strategies as st
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.reply import Reply, Room
+from lensq.engine.core.sequence import Sequence
+from lensq.engine.inputs.vocabulary import Vocabulary
+from lensq.engine.outputs.generation import SequenceState, TokenBudget
 from lensq.engine.request import Prompt, Request, RequestError, Sampling
-from lensq.engine.sampler import Choice, Choices
-from lensq.engine.sequence import Sequence
-from lensq.engine.steering import Penalties, Steering
-from lensq.engine.vocabulary import Vocabulary
-from tests.engine.driver import GREEDY, Driver
-from tests.samples import Picture, ask
+from lensq.engine.sampling.logits_processors import LogitsControls, Penalties
+from lensq.engine.sampling.sampler import SampledToken, SamplerOutput
+from tests.support.engine_driver import GREEDY, Driver
+from tests.support.samples import Picture, ask
 
 CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.15, 0.3])
 DRAWS = 2000
 
 
 def choose(*arguments):
-    return Choices(*arguments).read()
+    return SamplerOutput(*arguments).read()
 
 
 def shares(logits, **settings):
@@ -76,8 +76,9 @@ def test_logprobs_are_the_models_own_whatever_the_temperature():
     settings = [Sampling(temperature=0.1, top_logprobs=2), Sampling(), Sampling(top_logprobs=0)]
     hot, silent, bare = choose(CHANCES.log().expand(3, -1), settings, [0.5] * 3)
     half, third = pytest.approx(-0.693147), pytest.approx(-1.203973)
-    assert hot == Choice(1, half, ((1, half), (4, third)))
-    assert (silent, bare) == (Choice(1), Choice(1, half))
+    assert hot == SampledToken(1, half, ((1, half), (4, third)))
+    assert silent == SampledToken(1)
+    assert bare == SampledToken(1, half)
 
 
 @given(st.integers(0, 2**32))
@@ -86,16 +87,16 @@ def test_a_rows_choice_is_the_same_alone_as_among_rows_of_every_other_kind(seed)
     hot = Sampling(temperature=1)
     cuts = [{"top_k": 3}, {"top_k": 20, "top_p": 0.7}, {"min_p": 0.4}, {"repetition_penalty": 3}]
     settings = [Sampling(), Sampling(), hot, hot, *(replace(hot, **cut) for cut in cuts)]
-    steering = {
-        1: Steering(allowed=b"\0\0\x06\0\0\0"),
-        2: Steering(allowed=b"\x81\0\0\0\0\x04", shifts={0: 1.0}),
-        4: Steering(shifts={5: 2.0}, probes=[3, 1]),
-        7: Steering(damped=range(20)),
+    controls = {
+        1: LogitsControls(allowed=b"\0\0\x06\0\0\0"),
+        2: LogitsControls(allowed=b"\x81\0\0\0\0\x04", shifts={0: 1.0}),
+        4: LogitsControls(shifts={5: 2.0}, probes=[3, 1]),
+        7: LogitsControls(penalized=range(20)),
     }
     draws = [(seed >> n) % 100 / 100 for n in range(8)]
-    together = choose(logits, settings, draws, steering)
+    together = choose(logits, settings, draws, controls)
     for n, choice in enumerate(together):
-        own = {0: steering[n]} if n in steering else {}
+        own = {0: controls[n]} if n in controls else {}
         assert [choice] == choose(logits[n : n + 1], [settings[n]], [draws[n]], own)
     assert together[1].token_id == 17 + logits[1, 17:19].argmax()
     assert together[2].token_id in (0, 7, 42)
@@ -113,17 +114,17 @@ def test_penalties_and_bias_follow_their_definitions_and_leave_logprobs_alone(se
     for token in range(8):
         expected[token] += {2: 0.9, 3: -0.5}.get(token, 0)
         expected[token] -= 0.3 * made.count(token) - 0.4 * (token in made)
-    steering = {0: Steering(None, penalties.damped, penalties.shifts)}
+    controls = {0: LogitsControls(None, penalties.penalized, penalties.shifts)}
     best = int(expected.argmax())
     own = pytest.approx(float(logits.log_softmax(-1)[0, best]))
-    assert choose(logits, [sampling], [0], steering) == [Choice(best, own)]
+    assert choose(logits, [sampling], [0], controls) == [SampledToken(best, own)]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_overflowed_logits_give_no_choice(bad):
     logits = torch.tensor([[0.0, 1.0, bad], [0.0, 1.0, 0.0]])
     settings = [Sampling(temperature=1, top_p=0.5), Sampling()]
-    assert choose(logits, settings, [0.5, 0.5]) == [None, Choice(1)]
+    assert choose(logits, settings, [0.5, 0.5]) == [None, SampledToken(1)]
 
 
 def test_a_seeded_answer_depends_on_no_neighbour_chunk_or_preemption(tiny):
@@ -169,9 +170,9 @@ def vocabulary(real):
 def recite(vocabulary, token_ids, **settings):
     """Feed a streamed reply tokens until it ends. Returns its answer, and each step's text."""
     sequence = Sequence(Request("", Prompt([1]), Sampling(**settings), stream=True))
-    reply, told = Reply(sequence, Room(len(token_ids)), vocabulary), []
+    reply, told = SequenceState(sequence, TokenBudget(len(token_ids)), vocabulary), []
     for token in token_ids:
-        answer = reply.extend(Choice(token, -1.0))
+        answer = reply.extend(SampledToken(token, -1.0))
         told.append(reply.news()[0])
         if answer:
             break
@@ -200,7 +201,9 @@ def speak(vocabulary):
 )
 def test_stop_strings(speak, pieces, stop, text, reason, tokens):
     answer = speak(pieces, stop=stop)
-    assert (answer.text, answer.finish_reason, len(answer.token_ids)) == (text, reason, tokens)
+    assert answer.text == text
+    assert answer.finish_reason == reason
+    assert len(answer.token_ids) == tokens
 
 
 @given(st.text("ab 🦜猫é", min_size=1, max_size=12), st.text("ab🦜猫", min_size=1, max_size=2))
@@ -221,7 +224,8 @@ def test_markup_tokens_stay_unless_they_are_to_be_skipped(speak):
 
 def test_ignore_eos_runs_past_the_end_token(speak):
     answer = speak(["a", "<end_of_utterance>", "b"], ignore_eos=True)
-    assert (answer.text, answer.finish_reason) == ("ab", "length")
+    assert answer.text == "ab"
+    assert answer.finish_reason == "length"
 
 
 @pytest.mark.parametrize(
@@ -275,12 +279,14 @@ SENTENCE = " The council met on Tuesday to discuss the new bridge, and the vote 
 def test_a_loop_is_stopped_early_unless_that_is_turned_off(speak, cycle, within):
     pieces = ["Here is the page:", *[cycle] * (within + 100)]
     answer = speak(pieces)
-    assert (answer.finish_reason, answer.length_reason) == ("length", "repetition")
+    assert answer.finish_reason == "length"
+    assert answer.length_reason == "repetition"
     assert len(answer.token_ids) < within
     longer = "".join(pieces)[: len(answer.text) + 200]
     for off in ({"stop_on_repetition": False}, {"ignore_eos": True}):
         free = speak([longer], **off)
-        assert (free.text, free.length_reason) == (longer, "max_tokens")
+        assert free.text == longer
+        assert free.length_reason == "max_tokens"
 
 
 @pytest.mark.parametrize(
@@ -303,4 +309,5 @@ def test_a_loop_is_stopped_early_unless_that_is_turned_off(speak, cycle, within)
 )
 def test_tables_lists_and_leaders_are_no_loop(speak, page):
     answer = speak([page, "<end_of_utterance>"])
-    assert (answer.text, answer.finish_reason) == (page, "stop")
+    assert answer.text == page
+    assert answer.finish_reason == "stop"

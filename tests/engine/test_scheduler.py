@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lensq.engine.block_pool import BlockPool
+from lensq.engine.core.block_pool import BlockPool
+from lensq.engine.core.scheduler import Scheduler
+from lensq.engine.core.sequence import Sequence
 from lensq.engine.request import ImageSpan, Prompt, Request
-from lensq.engine.scheduler import Scheduler
-from lensq.engine.sequence import Sequence
 
 IMAGE = -1
 
@@ -36,7 +36,7 @@ def history(sequence):
 class Simulation:
     def __init__(self, blocks, step_tokens, step_sequences, overlap):
         self.scheduler = Scheduler(BlockPool(blocks), step_tokens, step_sequences, 0.4 * overlap)
-        self.overlap, self.unread = overlap, []
+        self.overlap, self.step = overlap, []
         self.limits = step_tokens, step_sequences
         self.slots = {}
         self.open = {}  # each sequence's final length
@@ -52,26 +52,26 @@ class Simulation:
 
     def step(self, fails=False):
         plan = self.scheduler.plan()
-        assert plan or self.unread or not self.open, "a step with work pending makes progress"
-        assert sum(stretch.length for stretch in plan) <= self.limits[0]
+        assert plan or self.step or not self.open, "a step with work pending makes progress"
+        assert sum(scheduled.length for scheduled in plan) <= self.limits[0]
         assert len(plan) <= self.limits[1]
-        assert len(plan) <= 1 or not any(stretch.sequence.alone for stretch in plan)
-        for stretch in plan:
-            assert stretch.length > 0
-            for position, value in list(enumerate(history(stretch.sequence)))[
-                stretch.start : stretch.end
+        assert len(plan) <= 1 or not any(scheduled.sequence.alone for scheduled in plan)
+        for scheduled in plan:
+            assert scheduled.length > 0
+            for position, value in list(enumerate(history(scheduled.sequence)))[
+                scheduled.start : scheduled.end
             ]:
-                self.slots[self.slot(stretch.sequence, position)] = "garbage" if fails else value
+                self.slots[self.slot(scheduled.sequence, position)] = "garbage" if fails else value
         if fails:
             self.collect()
             self.scheduler.undo(plan)
             return
-        for stretch in plan:
-            read = [self.slots[self.slot(stretch.sequence, n)] for n in range(stretch.end)]
-            assert read == history(stretch.sequence)[: stretch.end]
+        for scheduled in plan:
+            read = [self.slots[self.slot(scheduled.sequence, n)] for n in range(scheduled.end)]
+            assert read == history(scheduled.sequence)[: scheduled.end]
         self.collect()
-        self.unread = [x.sequence for x in plan if x.sequence in self.open and x.sequence.caught_up]
-        for row, sequence in enumerate(self.unread):
+        self.step = [x.sequence for x in plan if x.sequence in self.open and x.sequence.caught_up]
+        for row, sequence in enumerate(self.step):
             # Bulk rows stand for those that wait for each token, as labels do.
             goes_on = sequence.length + 1 < self.open[sequence] and not sequence.request.bulk
             sequence.pending = row if goes_on else None
@@ -79,8 +79,8 @@ class Simulation:
             self.collect()
 
     def collect(self):
-        while self.unread:
-            if (sequence := self.unread.pop()) in self.open:
+        while self.step:
+            if (sequence := self.step.pop()) in self.open:
                 sequence.pending = None
                 sequence.token_ids.append(7)
                 if len(sequence.token_ids) == self.open[sequence]:
@@ -141,7 +141,7 @@ def test_sequences_that_arrive_together_compute_a_shared_prefix_once():
     scheduler = Scheduler(BlockPool(20), step_tokens=500, step_sequences=8)
     for question in (1, 2, 3):
         scheduler.add(sequence_of([(b"a", 64), (question, 5)]))
-    assert [stretch.length for stretch in scheduler.plan()] == [5, 5, 69]
+    assert [scheduled.length for scheduled in scheduler.plan()] == [5, 5, 69]
 
 
 def test_single_jobs_overtake_bulk_rows_three_at_a_time_but_not_one_that_was_preempted():
@@ -165,8 +165,8 @@ def test_admission_waits_for_a_share_of_the_seats():
     sizes = []
     for _ in range(4):
         sizes.append(len(plan := scheduler.plan()))
-        for stretch in plan:
-            stretch.sequence.token_ids.append(7)
+        for scheduled in plan:
+            scheduled.sequence.token_ids.append(7)
         scheduler.remove(plan[0].sequence)
     assert sizes == [4, 3, 4, 3]
 
@@ -175,7 +175,7 @@ def test_tenants_share_no_block():
     scheduler = Scheduler(BlockPool(20), step_tokens=500, step_sequences=8)
     for tenant in "xy":
         scheduler.add(sequence_of([(b"a", 64), (1, 5)], tenant))
-    assert [stretch.length for stretch in scheduler.plan()] == [69, 69]
+    assert [scheduled.length for scheduled in scheduler.plan()] == [69, 69]
 
 
 def test_the_least_recently_used_tail_is_evicted_first():

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -6,26 +5,10 @@ import pytest
 
 from benchmarks.random_models.sizes import TINY
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.inputs.trial_prompt import checked_input_processor
 from lensq.engine.request import ModelError
-from lensq.engine.trial_prompt import checked_prompter
-from tests.samples import Picture, ask, for_engine
-
-JOINS_STRINGS = "{% for turn in messages %}{{ turn.role + ': ' + turn.content }}{% endfor %}"
-
-
-def edit(path, change):
-    stored = json.loads(path.read_text())
-    change(stored)
-    path.write_text(json.dumps(stored))
-
-
-def remove_vocabulary(folder):
-    """What remains of a Qwen checkpoint that is copied without its large tokenizer files."""
-    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
-    settings = {"added_tokens_decoder": {token.pop("id"): token for token in added}}
-    settings["tokenizer_class"] = "Qwen2Tokenizer"
-    edit(folder / "tokenizer_config.json", lambda stored: stored.update(settings))
-    (folder / "tokenizer.json").unlink()
+from tests.support.broken_checkpoints import JOINS_STRINGS, edit, remove_vocabulary, write_template
+from tests.support.samples import Picture, ask, for_engine
 
 
 def remove_merges(folder):
@@ -41,10 +24,6 @@ def move_image_token(folder):
     edit(folder / "config.json", lambda stored: stored.update(image_token_id=77))
 
 
-def write_template(folder, template=JOINS_STRINGS):
-    (folder / "chat_template.jinja").write_text(template)
-
-
 @pytest.fixture
 def folder(models, tmp_path):
     """With no weights, since the trial needs none."""
@@ -54,8 +33,8 @@ def folder(models, tmp_path):
 
 @pytest.mark.parametrize("name", TINY)
 def test_a_sound_checkpoint_of_each_family_passes(models, name):
-    prompter = checked_prompter(Checkpoint(models(name)))
-    assert prompter.build(for_engine(ask(Picture(64, 64), "Hi"))).spans
+    input_processor = checked_input_processor(Checkpoint(models(name)))
+    assert input_processor.build(for_engine(ask(Picture(64, 64), "Hi"))).spans
 
 
 @pytest.mark.parametrize(
@@ -71,14 +50,14 @@ def test_a_sound_checkpoint_of_each_family_passes(models, name):
 def test_a_broken_tokenizer_is_refused_with_its_cause_and_the_fix(folder, damage, cause):
     damage(folder)
     with pytest.raises(ModelError, match=f"the tokenizer of .*{cause}.*; copy tokenizer.json"):
-        checked_prompter(Checkpoint(str(folder)))
+        checked_input_processor(Checkpoint(str(folder)))
 
 
 def test_a_tokenizer_that_cannot_be_built_without_its_file_names_it(models, tmp_path):
     skipped = shutil.ignore_patterns("*.safetensors", "tokenizer.json")
     folder = shutil.copytree(models("llava"), tmp_path / "model", ignore=skipped)
     with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
-        checked_prompter(Checkpoint(str(folder)))
+        checked_input_processor(Checkpoint(str(folder)))
 
 
 @pytest.mark.parametrize(
@@ -96,10 +75,10 @@ def test_a_tokenizer_that_cannot_be_built_without_its_file_names_it(models, tmp_
 def test_a_template_that_cannot_take_an_image_and_a_question_is_refused(folder, template):
     write_template(folder, template)
     with pytest.raises(ModelError, match=r"the chat template of .*; copy chat_template\.json"):
-        checked_prompter(Checkpoint(str(folder)))
+        checked_input_processor(Checkpoint(str(folder)))
 
 
 def test_a_context_too_short_for_any_image_is_not_blamed_on_the_template(folder):
     edit(folder / "config.json", lambda stored: stored.update(max_position_embeddings=2))
     with pytest.raises(ModelError, match=r"cannot take one small image: .*context is 2"):
-        checked_prompter(Checkpoint(str(folder)))
+        checked_input_processor(Checkpoint(str(folder)))

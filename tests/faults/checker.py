@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 
-from tests.bulk.driver import cause
 from tests.faults.traffic import BAD, IMAGES, ending_of
+from tests.support.batch_driver import cause
 
 
 def broken_promises(traffic, events, left_open):

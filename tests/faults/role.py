@@ -9,8 +9,9 @@ import sys
 import time
 from pathlib import Path
 
-from lensq.infra.store import StoreError
-from lensq.jobs import life, recovery, webhooks
+from lensq.infra.store.base import StoreError
+from lensq.service import recovery, webhooks
+from lensq.service.services import Services
 
 STALL_SECONDS = 2.5
 WRITES = ("create", "put", "delete", "clear")
@@ -41,9 +42,9 @@ class Unreliable:
 
 def main():
     _, control, broken, *sys.argv = sys.argv
-    start = life.Jobs.__init__
-    life.Jobs.__init__ = lambda jobs, settings, store, *rest: start(
-        jobs, settings, Unreliable(store, Path(control), broken), *rest
+    start = Services.__init__
+    Services.__init__ = lambda services, settings, store, *rest: start(
+        services, settings, Unreliable(store, Path(control), broken), *rest
     )
     webhooks.PAUSES = (1,) * 30
     if broken == "recovery":

@@ -20,10 +20,10 @@ import redis
 
 from benchmarks.instant_service import instant_service
 from lensq.infra.processes import Tethered
-from lensq.infra.queue import PLACES
+from lensq.infra.redis.work_queue import INDEX
 from tests.faults.checker import broken_promises
 from tests.faults.traffic import Traffic
-from tests.http_mock import SECRET, MockServer, Reply
+from tests.support.http_mock import SECRET, MockServer, Reply
 
 CLAIM_SECONDS = 2
 WORKERS = ("worker", "worker 2")
@@ -171,7 +171,7 @@ def _wait_for(condition, seconds):
 def _left_open(store, redis_url):
     left = [str(x.relative_to(store)) for name in OPEN_FOLDERS for x in store.glob(f"{name}/*/*")]
     try:
-        return left + redis.Redis.from_url(redis_url, decode_responses=True).hkeys(PLACES)
+        return left + redis.Redis.from_url(redis_url, decode_responses=True).hkeys(INDEX)
     except redis.ConnectionError:
         return ["Redis"]
 

@@ -3,7 +3,9 @@ from tests.faults.run import FAULTS, run
 
 def test_nothing_is_lost_doubled_or_changed_under_one_fault_of_each_kind():
     broken, done = run(seed=1, rows=1500, faults=len(FAULTS), pause=0.5)
-    assert (broken, done["jobs"] > 0, done["rows"] >= 1500) == ([], True, True)
+    assert broken == []
+    assert done["jobs"] > 0
+    assert done["rows"] >= 1500
 
 
 def test_the_checker_notices_a_store_that_lets_a_result_be_replaced():

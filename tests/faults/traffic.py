@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import httpx2
 from PIL import Image
 
-from tests.bulk.driver import jsonl
-from tests.samples import data_url, encoded
+from tests.support.batch_driver import jsonl
+from tests.support.samples import data_url, encoded
 
 IMAGES = [data_url(encoded(Image.new("RGB", (n + 1, 1)), "PNG")) for n in range(50)]
 BAD = 37  # every row whose number this divides is no image

@@ -8,11 +8,11 @@ import pytest
 from botocore.awsrequest import AWSResponse
 
 from lensq.infra import s3 as s3_module
-from lensq.infra.folder_store import FolderStore
 from lensq.infra.s3 import S3Path
-from lensq.infra.s3_store import S3Store
-from lensq.infra.store import StoreError, UnsafeStoreError
-from tests.infra.seaweed import seaweed_client
+from lensq.infra.store.base import StoreError, UnsafeStoreError
+from lensq.infra.store.folder import FolderStore
+from lensq.infra.store.s3 import S3Store
+from tests.support.seaweed import seaweed_client
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,8 @@ def keys(store, *arguments):
 
 
 def test_the_first_create_wins(store):
-    assert (store.create("a/b", b"first"), store.create("a/b", b"second")) == (True, False)
+    assert (store.create("a/b", b"first")) is True
+    assert (store.create("a/b", b"second")) is False
     assert store.get("a/b") == b"first"
 
 
@@ -52,7 +53,9 @@ def test_a_deleted_key_is_missing_and_can_be_made_again(store):
     store.put("a/b", b"x")
     for _ in range(2):
         store.delete("a/b")
-    assert (store.get("a/b"), store.get("a/b", first=1), keys(store, "a")) == (None, None, [])
+    assert (store.get("a/b")) is None
+    assert (store.get("a/b", first=1)) is None
+    assert keys(store, "a") == []
     assert store.create("a/b", b"y")
 
 
@@ -61,7 +64,8 @@ def test_a_deleted_key_is_missing_and_can_be_made_again(store):
 )
 def test_the_first_bytes_can_be_read_alone(store, data):
     store.put("a/é b+c", data)
-    assert (store.get("a/é b+c"), store.get("a/é b+c", first=3)) == (data, data[:3])
+    assert store.get("a/é b+c") == data
+    assert store.get("a/é b+c", first=3) == data[:3]
 
 
 def test_a_listing_is_in_key_order_and_stays_in_its_folder(store):
@@ -124,7 +128,9 @@ def test_a_create_that_meets_another_in_flight_is_tried_again(bucket):
     with s3_module.s3() as client:
         client.meta.events.register("before-call.s3.PutObject", interfere)
     store = S3Store(f"s3://{bucket}")
-    assert (store.create("a/b", b"x"), store.get("a/b"), conflicts) == (True, b"x", [])
+    assert (store.create("a/b", b"x")) is True
+    assert store.get("a/b") == b"x"
+    assert conflicts == []
 
 
 @pytest.mark.parametrize("store", ["s3 prefix", "seaweed"], indirect=True)
@@ -133,7 +139,8 @@ def test_an_object_is_replaced_only_as_it_was_seen(store):
     assert [path.replace(None, data, {"mark": "a"}) for data in (b"1", b"2")] == [True, False]
     seen = path.head()
     assert [path.replace(seen, data, {}) for data in (b"3", b"4")] == [True, False]
-    assert (seen.metadata, path.read()) == ({"mark": "a"}, b"3")
+    assert seen.metadata == {"mark": "a"}
+    assert path.read() == b"3"
     assert [x.version for x in path.list()] == [path.head().version]
 
 

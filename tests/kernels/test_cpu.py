@@ -75,16 +75,16 @@ def test_work_side_by_side_gives_what_it_gives_in_turn_and_leaves_the_threads_as
     try:
         kernels, generator = CpuKernels(), torch.Generator().manual_seed(0)
         weight, *tiles = torch.randn(9, 768, 256, generator=generator).to(dtype)
-        product, segments = kernels.tower_linear(weight / 16), Segments.of((768,), CPU)
+        matmul, segments = kernels.tower_linear(weight / 16), Segments.of((768,), CPU)
 
         def layer(x):
-            return kernels.tower_attention(*product(x).view(768, 3, 4, 64).unbind(1), segments)
+            return kernels.tower_attention(*matmul(x).view(768, 3, 4, 64).unbind(1), segments)
 
         expected = [layer(x) for x in tiles]
-        torch.testing.assert_close(kernels.side_by_side(layer, tiles), expected)
-        assert kernels.side_by_side(lambda _: torch.get_num_threads(), [1, 2]) == [1, 1]
+        torch.testing.assert_close(kernels.map_parallel(layer, tiles), expected)
+        assert kernels.map_parallel(lambda _: torch.get_num_threads(), [1, 2]) == [1, 1]
         with pytest.raises(ZeroDivisionError):
-            kernels.side_by_side(lambda n: 1 / n, [0, 1])
+            kernels.map_parallel(lambda n: 1 / n, [0, 1])
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)

@@ -5,7 +5,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from lensq.engine.models import resizing
+from lensq.engine.inputs import resizing
 from lensq.kernels.cpu import resampling
 
 sizes = st.tuples(st.integers(40, 300), st.integers(40, 300))

@@ -38,13 +38,13 @@ class Fp8Kernels(Kernels):
     def fp8_linear(self, weight, bias=None, activation=None):
         columns, column_scales = self.round_rows(weight)
 
-        def product(x):
+        def matmul(x):
             rows, row_scales = self.round_rows(x)
             y = rows @ columns.T * row_scales * column_scales.T
             y = (y if bias is None else y + bias).to(x.dtype)
             return ACTIVATIONS[activation](y) if activation else y
 
-        return product
+        return matmul
 
 
 class Truncates(Fp8Kernels):

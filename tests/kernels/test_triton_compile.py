@@ -12,7 +12,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from lensq.kernels import gpu
+from lensq.kernels import triton as triton_kernels
 
 # The most shared memory that one program may have: A100; L4 and L40S; H100.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -49,7 +49,7 @@ def kernels(builds, target):
 
 
 def test_every_kernel_that_is_launched_is_compiled(kernels, target):
-    sources = [path.read_text() for path in Path(gpu.__file__).parent.glob("*.py")]
+    sources = [path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py")]
     launched = {name for source in sources for name in re.findall(r"^ +(_\w+)\[", source, re.M)}
     if target[0] < 89 or target[1] != "bfloat16":
         launched.remove("_round")

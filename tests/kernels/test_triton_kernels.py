@@ -13,13 +13,13 @@ pytest.importorskip("triton")
 from lensq.kernels.awq import AwqWeight
 from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.check import TOLERANCES, KernelMismatchError, Shapes, check
-from lensq.kernels.gpu.awq_linear import split_inputs
-from lensq.kernels.gpu.backend import TritonKernels
-from lensq.kernels.gpu.decode_attention import MOST_SPLITS, count_splits
-from lensq.kernels.gpu.tiles import AWQ_ROWS, Chip
-from lensq.kernels.groups import COLUMNS, group_rows
-from lensq.kernels.layout import Pages, Segments, cache_shape
+from lensq.kernels.layout import AttentionMetadata, Segments, cache_shape
 from lensq.kernels.reference import Kernels
+from lensq.kernels.shared_prefixes import COLUMNS, prefix_table
+from lensq.kernels.triton.awq_linear import split_inputs
+from lensq.kernels.triton.backend import TritonKernels
+from lensq.kernels.triton.decode_attention import MOST_SPLITS, count_splits
+from lensq.kernels.triton.tiles import AWQ_ROWS, Chip
 from tests.kernels.triton_compile import Misaligned
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -147,7 +147,7 @@ def test_decodes_match_however_they_are_split(processors, splits, dtype):
 
 GROUPS = {
     "groups of one": ((2, (33,)), (9, (150,))),
-    "several, with loners and padding": Shapes.groups,
+    "several, with loners and padding": Shapes.shared_prefixes,
     "all but the last block": ((8, (129, 130, 144)),),
     "more members than a tile holds": ((17, tuple(range(273, 284))), (1, (17, 32))),
     "no group, as when graphs are captured": ((0, (0, 0)),),
@@ -161,20 +161,22 @@ GROUPS = {
     ids=str,
 )
 def test_decodes_that_share_a_prefix_match(name, dtype, processors, group, head_size):
-    sizes = {"heads": group, "kv_heads": 1, "head_size": head_size, "groups": GROUPS[name]}
+    sizes = {"heads": group, "kv_heads": 1, "head_size": head_size, "shared_prefixes": GROUPS[name]}
     assert_matches("grouped_attention", dtype, kernels_for(processors=processors), **sizes)
 
 
 @pytest.mark.parametrize("processors", [1, 132])
 def test_a_prefix_longer_than_its_splits_matches(processors):
     kernels = kernels_for(processors=processors)
-    assert_matches("grouped_attention", torch.float16, kernels, groups=((19, (305, 440)),))
+    assert_matches("grouped_attention", torch.float16, kernels, shared_prefixes=((19, (305, 440)),))
 
 
 def test_the_check_notices_a_wrong_prefix():
     class Wrong(Kernels):
-        def paged_attention(self, queries, cache, pages):
-            return super().paged_attention(queries, cache, pages) + (pages.groups is not None)
+        def paged_attention(self, queries, cache, metadata):
+            return super().paged_attention(queries, cache, metadata) + (
+                metadata.shared_prefixes is not None
+            )
 
     with pytest.raises(KernelMismatchError, match="grouped_attention"):
         check(Wrong(), Shapes(), DEVICE, torch.float32, ("paged_attention", "grouped_attention"))
@@ -184,10 +186,12 @@ def test_a_group_reads_its_prefix_through_one_members_table():
     """The second member's table points at NaN where the prefix is."""
     cache = torch.full(cache_shape(3, 1, 64), 2.0, device=DEVICE)
     cache[:, 2] = torch.nan
-    groups = int32(group_rows([(1, [0, 1])], 2).tolist())
+    shared_prefixes = int32(prefix_table([(1, [0, 1])], 2).tolist())
     tables = int32([[0, 1], [2, 1]])
-    pages = Pages(int32([0, 1, 2]), int32([17, 18]), tables, int32([16, 17]), 2, 1, groups)
-    attended = TritonKernels().paged_attention(torch.ones(2, 1, 64, device=DEVICE), cache, pages)
+    metadata = AttentionMetadata(
+        int32([0, 1, 2]), int32([17, 18]), tables, int32([16, 17]), 2, 1, shared_prefixes
+    )
+    attended = TritonKernels().paged_attention(torch.ones(2, 1, 64, device=DEVICE), cache, metadata)
     torch.testing.assert_close(attended, torch.full_like(attended, 2.0))
 
 
@@ -255,9 +259,11 @@ def test_scores_beyond_the_range_of_exp_are_stable(sign):
     cache = torch.full(cache_shape(20, 1, 64), 10.0, device=DEVICE)
     cache[1] = torch.arange(320, device=DEVICE).view(20, 1, BLOCK_TOKENS, 1)
     tables = int32([list(range(20))] * 2)
-    pages = Pages(int32([0, 1, 3]), int32([301, 101]), tables, int32([300, 99, 100]), 1, 2)
+    metadata = AttentionMetadata(
+        int32([0, 1, 3]), int32([301, 101]), tables, int32([300, 99, 100]), 1, 2
+    )
     queries = torch.full((3, 1, 64), sign * 10.0, device=DEVICE)
-    attended = TritonKernels().paged_attention(queries, cache, pages)
+    attended = TritonKernels().paged_attention(queries, cache, metadata)
     assert attended[:, 0, 0].tolist() == pytest.approx([150, 49.5, 50], rel=1e-3)
 
 
@@ -276,9 +282,11 @@ def test_blocks_past_two_to_the_31_elements_are_reached(tmp_path):
 
     def run(kernels, cache, block):
         slots = block * BLOCK_TOKENS + int32([-BLOCK_TOKENS, 0, 1, 2])
-        pages = Pages(int32([0, 1, 4]), int32([1, 3]), int32([[block - 1], [block]]), slots, 1, 3)
+        metadata = AttentionMetadata(
+            int32([0, 1, 4]), int32([1, 3]), int32([[block - 1], [block]]), slots, 1, 3
+        )
         queries = kernels.rope_and_store(qkv, angles.cos(), angles.sin(), cache, slots)
-        return kernels.paged_attention(queries, cache, pages), cache[:, block, :, :3]
+        return kernels.paged_attention(queries, cache, metadata), cache[:, block, :, :3]
 
     expected = run(Kernels(), huge.new_zeros(cache_shape(2, 1, 64)), 1)
     torch.testing.assert_close(run(TritonKernels(), huge, last), expected, atol=4e-3, rtol=4e-3)
@@ -310,10 +318,12 @@ def test_decodes_launch_from_shapes_alone(grids):
     kernels.chip = Chip(processors=8)
     with torch.device("meta"):
         indices = (torch.empty(shape, dtype=torch.int32) for shape in (3, 2, (2, 512), 2))
-        pages = Pages(*indices, decodes=2, longest_query=1)
+        metadata = AttentionMetadata(*indices, decodes=2, longest_query=1)
         queries, cache = torch.empty(2, 6, 64), torch.empty(cache_shape(9, 2, 64))
-        for groups in (None, torch.empty(2, COLUMNS, dtype=torch.int32)):
-            kernels.paged_attention(queries, cache, replace(pages, groups=groups))
+        for shared_prefixes in (None, torch.empty(2, COLUMNS, dtype=torch.int32)):
+            kernels.paged_attention(
+                queries, cache, replace(metadata, shared_prefixes=shared_prefixes)
+            )
     assert grids == [(2, 2, 8), (2, 6), (2, 2, 8), (2, 2, 8), (2, 6)]
 
 

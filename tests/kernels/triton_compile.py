@@ -19,8 +19,8 @@ from triton.backends.compiler import GPUTarget
 
 from lensq.kernels.awq import GROUP_SIZES, AwqWeight
 from lensq.kernels.check import Cases, Shapes
-from lensq.kernels.gpu.backend import TritonKernels
-from lensq.kernels.gpu.tiles import AWQ_ROWS, Chip
+from lensq.kernels.triton.backend import TritonKernels
+from lensq.kernels.triton.tiles import AWQ_ROWS, Chip
 
 DECODERS = (
     Shapes(width=576, inner=1536, heads=9, kv_heads=3, head_size=64, tower_width=768),
@@ -44,8 +44,12 @@ MODELS = {
 AWQ_LAYERS = ((8192, 10240), (8192, 59392), (29696, 8192), (1536, 2048))
 # Triton would specialise on counts of 1 and on multiples of 16, so these steps have both.
 OTHER_STEPS = (
-    {"sequences": ((1, 5),), "segments": (1,), "groups": ((1, (17,)),)},
-    {"sequences": ((1, 250), (15, 15)), "segments": (16,) * 16, "groups": ((4, (250,) * 16),)},
+    {"sequences": ((1, 5),), "segments": (1,), "shared_prefixes": ((1, (17,)),)},
+    {
+        "sequences": ((1, 250), (15, 15)),
+        "segments": (16,) * 16,
+        "shared_prefixes": ((4, (250,) * 16),),
+    },
     {"sequences": ((1, 3),) * 16 + ((2, 2),) * 16, "segments": (300, 2)},
     {"sequences": ((1, 2040),), "segments": (64,)},
 )
@@ -71,9 +75,9 @@ class Misaligned(TritonKernels):
     def rope_and_store(self, qkv, cos, sin, cache, slots):
         return super().rope_and_store(qkv, cos, sin, cache, shifted(slots))
 
-    def paged_attention(self, queries, cache, pages):
-        moved = {name: shifted(x) for name, x in vars(pages).items() if torch.is_tensor(x)}
-        return super().paged_attention(queries, cache, replace(pages, **moved))
+    def paged_attention(self, queries, cache, metadata):
+        moved = {name: shifted(x) for name, x in vars(metadata).items() if torch.is_tensor(x)}
+        return super().paged_attention(queries, cache, replace(metadata, **moved))
 
     def tower_attention(self, queries, keys, values, segments):
         moved = replace(segments, starts=shifted(segments.starts))

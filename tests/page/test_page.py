@@ -6,10 +6,10 @@ import pytest
 from playwright.sync_api import expect
 
 import lensq
-from tests.client.service import FLAG, IDLE
-from tests.page.browser import CHROMIUM, chromium
-from tests.samples import Picture
-from tests.workers.documents import pdf_of
+from tests.support.browser import CHROMIUM, chromium
+from tests.support.documents import pdf_of
+from tests.support.samples import Picture
+from tests.support.service import FLAG, IDLE
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
 expect.set_options(timeout=60_000)

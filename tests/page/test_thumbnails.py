@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 import lensq
-from lensq.api.thumbnails import Thumbnails
 from lensq.client import images
-from lensq.jobs.errors import JobError
-from tests.client.service import GRANTED, IDLE
-from tests.samples import Picture, ask, encoded, for_api
-from tests.workers.documents import pdf_of
+from lensq.media.thumbnails import Thumbnails
+from lensq.protocol.errors import JobError
+from tests.support.documents import pdf_of
+from tests.support.samples import Picture, ask, encoded, for_api
+from tests.support.service import GRANTED, IDLE
 
 WIDE, TALL = Picture(200, 100), Picture(50, 100)
 
@@ -65,7 +65,8 @@ def test_a_row_shows_its_image_from_any_source_to_its_tenant_alone(service, s3, 
         "chat": (60, 30),
         None: "invalid_request",
     }
-    assert (seen(rows["pdf"], page=2), seen(rows["chat"], image=1)) == ((40, 60), (30, 60))
+    assert seen(rows["pdf"], page=2) == (40, 60)
+    assert seen(rows["chat"], image=1) == (30, 60)
     assert seen(rows["pdf"], page=3) == seen(rows["s3"], page=2) == "invalid_request"
     assert seen(rows["s3"], "other") == "batch_not_found"
     assert seen(rows["s3"], "wrong") == "invalid_api_key"
@@ -92,4 +93,5 @@ def test_a_decoder_has_bounded_memory_and_one_that_hangs_costs_one_thumbnail():
     with pytest.raises(JobError, match="too much time"):
         thumbnails.draw(TALL.png(), 1, 60)
     thumbnails.seconds = 60
-    assert (child.is_running(), thumbnails.draw(WIDE.png(), 1, 60)) == (False, drawn)
+    assert (child.is_running()) is False
+    assert thumbnails.draw(WIDE.png(), 1, 60) == drawn

@@ -4,14 +4,14 @@ import shutil
 
 import pytest
 
-from lensq.infra.folder_store import FolderStore
-from lensq.jobs.kept import Kept
-from lensq.workers import fingerprint
+from lensq.infra.store.folder import FolderStore
+from lensq.run.answer_cache import AnswerCache
 from lensq.workers.child import WorkerError
-from lensq.workers.engine_link import EngineLink
-from lensq.workers.fingerprint import digest_of_files, system_fingerprint
+from lensq.workers.engine_client import EngineClient
+from lensq.workers.engine_process import fingerprint
+from lensq.workers.engine_process.fingerprint import digest_of_files, system_fingerprint
 from lensq.workers.model_choice import ModelChoice
-from tests.bulk.driver import answer
+from tests.support.batch_driver import answer
 
 
 def test_it_changes_with_each_thing_that_changes_answers(monkeypatch):
@@ -41,7 +41,7 @@ def test_a_copy_of_a_model_has_its_fingerprint_and_a_worker_ends_if_its_weights_
     (copy / "README.md").write_text("It changes no answer.")
 
     async def scenario():
-        first, second = (EngineLink(ModelChoice(str(x), "cpu", "float32")) for x in (tiny, copy))
+        first, second = (EngineClient(ModelChoice(str(x), "cpu", "float32")) for x in (tiny, copy))
         keepers = [asyncio.create_task(x.keep_running()) for x in (first, second)]
         assert (await first.loaded).fingerprint == (await second.loaded).fingerprint
         keepers[0].cancel()
@@ -57,7 +57,7 @@ def test_a_copy_of_a_model_has_its_fingerprint_and_a_worker_ends_if_its_weights_
 
 @pytest.mark.parametrize(("reason", "is_kept"), [("max_tokens", True), ("context", False)])
 def test_an_answer_that_a_worker_had_no_room_for_is_not_kept(tmp_path, reason, is_kept):
-    kept, completion = Kept(FolderStore(tmp_path), "question", "fp_1"), answer()
+    kept, completion = AnswerCache(FolderStore(tmp_path), "question", "fp_1"), answer()
     completion.system_fingerprint, completion.choices[0].length_reason = "fp_1", reason
     kept.keep("key", None, completion)
     assert (kept.get("key") is not None) == is_kept

@@ -7,25 +7,25 @@ import pytest
 from PIL import Image
 
 from benchmarks.random_models.sizes import TINY
-from lensq.engine import prompter as prompting
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.prompter import Prompter
+from lensq.engine.inputs import input_processor as prompting
+from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.request import RequestError
-from lensq.jobs.errors import JobError
-from lensq.jobs.recipe import Recipe
-from lensq.jobs.request import ChatRequest
-from lensq.workers import messages as reading
-from lensq.workers.messages import Messages
+from lensq.protocol.chat import ChatRequest
+from lensq.protocol.errors import JobError
+from lensq.protocol.recipe import Recipe
+from lensq.workers.preprocess import messages as reading
+from lensq.workers.preprocess.messages import Messages
 from lensq.workers.row import turns_of
-from tests.samples import Picture, encoded
-from tests.workers.documents import pdf_of, tiff_of
+from tests.support.documents import pdf_of, tiff_of
+from tests.support.samples import Picture, encoded
 
 PAGES = [Picture(24, 16), Picture(9, 30), Picture(8, 8)]
 
 
 @cache
-def prompter(model):
-    return Prompter(Checkpoint(model))
+def input_processor(model):
+    return InputProcessor(Checkpoint(model))
 
 
 def messages(*parts):
@@ -38,14 +38,14 @@ def messages(*parts):
 
 def key(model, *parts):
     """All that the engine's caches know of a prompt."""
-    prompt = prompter(model).build(messages(*parts))
+    prompt = input_processor(model).build(messages(*parts))
     return prompt.token_ids, [span.digest for span in prompt.spans]
 
 
 def refusal(model, *parts):
     given = messages(*parts)
     with pytest.raises(RequestError) as caught:
-        prompter(model).build(given)
+        input_processor(model).build(given)
     return given.located(caught.value).message
 
 
@@ -98,11 +98,13 @@ def test_a_file_is_decoded_again_only_for_another_tenant_or_size_or_once_it_is_f
         prompts.append(own.build(Messages(turns_of(request, [picture.png()]), tenant)))
         return len(decoded) > before
 
-    own, decoded, prompts, real = Prompter(Checkpoint(tiny)), [], [], reading.pictures_of
+    own, decoded, prompts, real = InputProcessor(Checkpoint(tiny)), [], [], reading.pictures_of
     monkeypatch.setattr(reading, "pictures_of", lambda x: decoded.append(x) or real(x))
     a, b = Picture(90, 60, 1), Picture(90, 60, 2)
     seen = [decodes(a), decodes(a), decodes(b), decodes(a, "other"), decodes(a, detail="high")]
     assert seen == [True, False, True, True, True]
     assert prompts[0].spans[0].digest == prompts[1].spans[0].digest != prompts[2].spans[0].digest
     monkeypatch.setattr(prompting, "RECENT_BYTES", prompts[0].spans[0].pixels.nbytes)
-    assert [decodes(Picture(9, 9)), decodes(Picture(9, 9)), decodes(a)] == [True, False, True]
+    assert (decodes(Picture(9, 9))) is True
+    assert (decodes(Picture(9, 9))) is False
+    assert (decodes(a)) is True

@@ -9,15 +9,15 @@ import pytest
 from examples.local_service import free_port
 from lensq.engine.request import Prompt, Request
 from lensq.infra.health import serve_health
-from lensq.jobs.recipe import Recipe
-from lensq.jobs.request import ChatRequest
-from lensq.workers import child, engine_link, preparers
+from lensq.protocol.chat import ChatRequest
+from lensq.protocol.recipe import Recipe
+from lensq.workers import child, engine_client, preprocessor_pool
+from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import ModelChoice
 from lensq.workers.pipeline import open_pipeline
 from lensq.workers.row import Row
-from lensq.workers.vitals import Vitals
-from tests.samples import TOKENS, Picture, ask, reference
-from tests.waiting import alive, eventually
+from tests.support.samples import TOKENS, Picture, ask, reference
+from tests.support.waiting import alive, eventually
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def starts(monkeypatch):
     started = []
     command = [sys.executable, str(Path(__file__).with_name("fragile_child.py"))]
     monkeypatch.setattr(child, "command_for", lambda name: started.append(name) or command)
-    monkeypatch.setattr(preparers, "PREPARE_SECONDS", 1)
-    monkeypatch.setattr(engine_link, "STEP_SECONDS", 1)
+    monkeypatch.setattr(preprocessor_pool, "PREPARE_SECONDS", 1)
+    monkeypatch.setattr(engine_client, "STEP_SECONDS", 1)
     return started
 
 
@@ -46,20 +46,22 @@ async def beside(keeper, calls):
 @pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 1")])
 def test_a_job_that_brings_a_preparer_down_twice_fails_alone(starts, word, cause, monkeypatch):
     async def scenario():
-        pool = preparers.Preparers(ModelChoice(""))
+        pool = preprocessor_pool.PreprocessorPool(ModelChoice(""))
         words = ("first", "a", word, "b")  # the first is so quick that the rest go together
         return await beside(pool.keep_one_running(), [pool.prepare(saying(x), []) for x in words])
 
-    monkeypatch.setattr(preparers, "GROUP_SECONDS", 100)
+    monkeypatch.setattr(preprocessor_pool, "GROUP_SECONDS", 100)
     _, before, failure, after = asyncio.run(scenario())
-    assert (before, cause in failure.message, after) == ("a", True, "b")
+    assert before == "a"
+    assert cause in failure.message
+    assert after == "b"
     assert len(starts) >= 3
 
 
 @pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 1")])
 def test_a_job_that_brings_the_engine_down_twice_alone_fails_alone(starts, word, cause):
     async def scenario():
-        link = engine_link.EngineLink(ModelChoice(""))
+        link = engine_client.EngineClient(ModelChoice(""))
         requests = [
             Request(str(n), Prompt([1]), tenant=x) for n, x in enumerate(["", word, "", ""])
         ]
@@ -77,20 +79,22 @@ def test_a_job_that_brings_the_engine_down_twice_alone_fails_alone(starts, word,
 
 
 def test_a_frozen_engine_fails_the_health_check_until_another_has_loaded(starts, monkeypatch):
-    monkeypatch.setattr(engine_link, "STEP_SECONDS", 600)
-    monkeypatch.setattr(engine_link, "FROZEN_SECONDS", 0.3)
-    port, vitals = free_port(), Vitals()
-    serve_health(port, vitals.is_healthy)
+    monkeypatch.setattr(engine_client, "STEP_SECONDS", 600)
+    monkeypatch.setattr(engine_client, "FROZEN_SECONDS", 0.3)
+    port, health = free_port(), WorkerHealth()
+    serve_health(port, health.is_healthy)
 
-    def health():
+    def health_status():
         return httpx2.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).status_code
 
     async def scenario():
-        link = engine_link.EngineLink(ModelChoice(""), vitals)
+        link = engine_client.EngineClient(ModelChoice(""), health)
 
         async def watch():
             for status in (200, 503, 200):
-                await asyncio.to_thread(eventually, lambda status=status: health() == status, 30)
+                await asyncio.to_thread(
+                    eventually, lambda status=status: health_status() == status, 30
+                )
 
         hang = link.answer(Request("0", Prompt([1]), tenant="hang"))
         return await beside(link.keep_running(), [watch(), hang])
@@ -100,17 +104,18 @@ def test_a_frozen_engine_fails_the_health_check_until_another_has_loaded(starts,
 
 def test_a_child_that_is_killed_while_it_loads_is_started_again(starts, tmp_path):
     async def scenario():
-        pool = preparers.Preparers(ModelChoice(str(tmp_path / "died")))
+        pool = preprocessor_pool.PreprocessorPool(ModelChoice(str(tmp_path / "died")))
         return await beside(pool.keep_one_running(), [pool.prepare(saying("a"), [])])
 
-    assert (asyncio.run(scenario()), len(starts)) == (["a"], 2)
+    assert asyncio.run(scenario()) == ["a"]
+    assert len(starts) == 2
 
 
 def test_a_preparer_that_died_while_idle_costs_the_next_job_nothing(starts, monkeypatch):
-    monkeypatch.setattr(preparers, "STRIKES", 1)
+    monkeypatch.setattr(preprocessor_pool, "STRIKES", 1)
 
     async def scenario():
-        pool = preparers.Preparers(ModelChoice(""))
+        pool = preprocessor_pool.PreprocessorPool(ModelChoice(""))
 
         async def after_a_kill():
             await pool.ready.wait()
@@ -121,7 +126,8 @@ def test_a_preparer_that_died_while_idle_costs_the_next_job_nothing(starts, monk
 
         return await beside(pool.keep_one_running(), [after_a_kill()])
 
-    assert (asyncio.run(scenario()), len(starts)) == (["a"], 2)
+    assert asyncio.run(scenario()) == ["a"]
+    assert len(starts) == 2
 
 
 class Kept:

@@ -8,18 +8,18 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lensq.engine.models.decoder import Decoder, DecoderConfig
-from lensq.engine.models.tower_layer import TowerConfig
-from lensq.engine.models.weights import Weights
+from lensq.engine.layers.decoder import Decoder, DecoderConfig
+from lensq.engine.layers.vision.tower_layer import TowerConfig
+from lensq.engine.layers.weights import Weights
 from lensq.engine.request import ImagePart, Pixels, RequestError
 
-# From views (8-bit, [height, width, 3], on the device) to each one's rows [length, levels * width].
-# A view's rows must not depend on the others in the list.
+# From crops (8-bit, [height, width, 3], on the device) to each one's rows [length, levels * width].
+# A crop's rows must not depend on the others in the list.
 Encoder = Callable[[list[Tensor]], list[Tensor]]
 
 
 @dataclass(frozen=True)
-class View:
+class Crop:
     """Pixels that are encoded on their own, into `length` consecutive prompt positions."""
 
     pixels: Pixels
@@ -28,11 +28,11 @@ class View:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """An image in a prompt: `text` holds the family's placeholder once for each view, in order."""
+class ProcessedImage:
+    """An image in a prompt: `text` holds the family's placeholder once for each crop, in order."""
 
     text: str
-    views: list[View]
+    crops: list[Crop]
 
 
 class Family(ABC):
@@ -48,12 +48,12 @@ class Family(ABC):
     overflows_float16 = False
 
     @abstractmethod
-    def lay_out(self, part: ImagePart) -> Layout:
+    def preprocess(self, part: ImagePart) -> ProcessedImage:
         """Resize and cut an image exactly as the reference does, or raise `RequestError`."""
 
     @abstractmethod
-    def largest_view(self) -> View:
-        """A blank view that costs the encoder as much memory as any."""
+    def largest_crop(self) -> Crop:
+        """A blank crop that costs the encoder as much memory as any."""
 
     @abstractmethod
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]: ...

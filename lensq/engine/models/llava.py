@@ -6,13 +6,13 @@ from PIL import Image
 from torch import Tensor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.models.decoder import Decoder, DecoderConfig
-from lensq.engine.models.family import Encoder, Family, Layout, View, blank, require_ratio
-from lensq.engine.models.patches import Normaliser
-from lensq.engine.models.resizing import resize
-from lensq.engine.models.tower_layer import TowerConfig
-from lensq.engine.models.towers import ClipTower
-from lensq.engine.models.weights import Weights
+from lensq.engine.inputs.resizing import resize
+from lensq.engine.layers.decoder import Decoder, DecoderConfig
+from lensq.engine.layers.vision.patches import Normaliser
+from lensq.engine.layers.vision.tower_layer import TowerConfig
+from lensq.engine.layers.vision.towers import ClipTower
+from lensq.engine.layers.weights import Weights
+from lensq.engine.models.family import Crop, Encoder, Family, ProcessedImage, blank, require_ratio
 from lensq.engine.request import ImagePart, ModelError
 
 MAX_RATIO = 200  # the whole image is scaled before it is cropped, which for a strip takes gigabytes
@@ -44,17 +44,17 @@ class Llava(Family):
         self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
         self._mean, self._std = settings["image_mean"], settings["image_std"]
 
-    def lay_out(self, part: ImagePart) -> Layout:
+    def preprocess(self, part: ImagePart) -> ProcessedImage:
         require_ratio(part.image, MAX_RATIO)
         size, short = self._size, min(part.image.size)
         width, height = (int(size * side / short) for side in part.image.size)
         left, top = (width - size) // 2, (height - size) // 2
         scaled = resize(part.image, (width, height), self._resample)
         pixels = np.array(scaled.crop((left, top, left + size, top + size)))
-        return Layout(self.placeholder, [View(pixels, self.tower.side**2)])
+        return ProcessedImage(self.placeholder, [Crop(pixels, self.tower.side**2)])
 
-    def largest_view(self) -> View:
-        return View(blank(self._size, self._size), self.tower.side**2)
+    def largest_crop(self) -> Crop:
+        return Crop(blank(self._size, self._size), self.tower.side**2)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
         # Fine-tunes may be saved under the names that transformers uses in memory. Its versions
@@ -72,8 +72,8 @@ class Llava(Family):
         first = projector.linear({"linear_1": width}, self.tower.width, True, "gelu")
         second = projector.linear({"linear_2": width}, width, True)
 
-        def encode(views: list[Tensor]) -> list[Tensor]:
-            features = tower(normalise(torch.stack(views))).flatten(0, 2).contiguous()
-            return list(second(first(features)).chunk(len(views)))
+        def encode(crops: list[Tensor]) -> list[Tensor]:
+            features = tower(normalise(torch.stack(crops))).flatten(0, 2).contiguous()
+            return list(second(first(features)).chunk(len(crops)))
 
         return encode, Decoder(self.decoder, language.under("model"), language)

@@ -9,18 +9,26 @@ from torch import Tensor
 from transformers import Idefics2VisionConfig, LlamaConfig
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.models.decoder import Decoder, DecoderConfig
-from lensq.engine.models.family import Encoder, Family, Layout, View, blank, cut, require_ratio
-from lensq.engine.models.patches import Normaliser, group_cells
-from lensq.engine.models.resampler import Resampler
-from lensq.engine.models.resizing import resize
-from lensq.engine.models.tower_layer import TowerConfig
-from lensq.engine.models.towers import SiglipTower
-from lensq.engine.models.weights import Weights
+from lensq.engine.inputs.resizing import resize
+from lensq.engine.layers.decoder import Decoder, DecoderConfig
+from lensq.engine.layers.vision.patches import Normaliser, group_cells
+from lensq.engine.layers.vision.resampler import Resampler
+from lensq.engine.layers.vision.tower_layer import TowerConfig
+from lensq.engine.layers.vision.towers import SiglipTower
+from lensq.engine.layers.weights import Weights
+from lensq.engine.models.family import (
+    Crop,
+    Encoder,
+    Family,
+    ProcessedImage,
+    blank,
+    cut,
+    require_ratio,
+)
 from lensq.engine.request import ImagePart, ModelError
 from lensq.kernels.transfers import upload
 
-MAX_RATIO = 1000  # a thinner view is still one patch high, so its patches grow without bound
+MAX_RATIO = 1000  # a thinner crop is still one patch high, so its patches grow without bound
 
 
 class MiniCPMV(Family):
@@ -41,25 +49,25 @@ class MiniCPMV(Family):
         self._slices: int = settings["max_slice_nums"] if stored.get("slice_mode", True) else 1
         self._mean, self._std = settings["norm_mean"], settings["norm_std"]
 
-    def lay_out(self, part: ImagePart) -> Layout:
+    def preprocess(self, part: ImagePart) -> ProcessedImage:
         image, text = part.image, f"<image>{self.placeholder}</image>"
         require_ratio(image, MAX_RATIO)
         overview = resize(image, self._fit(*image.size), Image.Resampling.BICUBIC)
-        views = [View(np.array(overview), self._length)]
+        crops = [Crop(np.array(overview), self._length)]
         wanted = min(math.ceil(image.width * image.height / self._scale**2), self._slices)
         if wanted == 1 or part.detail == "low":
-            return Layout(text, views)
+            return ProcessedImage(text, crops)
         columns, rows = self._grid(wanted, image.width / image.height)
         width, height = self._fit(round(image.width / columns), round(image.height / rows))
         refined = resize(image, (width * columns, height * rows), Image.Resampling.BICUBIC)
-        views += [View(x, self._length) for band in cut(refined, columns, rows) for x in band]
+        crops += [Crop(x, self._length) for band in cut(refined, columns, rows) for x in band]
         slices = "\n".join([text * columns] * rows)
-        return Layout(f"{text}<slice>{slices}</slice>", views)
+        return ProcessedImage(f"{text}<slice>{slices}</slice>", crops)
 
-    def largest_view(self) -> View:
+    def largest_crop(self) -> Crop:
         """Rounding a side to whole patches can make it half as long again."""
         width, height = self._fit(self._scale, self._scale)
-        return View(blank(2 * width, height), self._length)
+        return Crop(blank(2 * width, height), self._length)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
         normalise = Normaliser(weights, self._mean, self._std)
@@ -68,8 +76,8 @@ class MiniCPMV(Family):
             weights.under("resampler"), self._length, self.tower.width, self.decoder.width
         )
 
-        def encode(views: list[Tensor]) -> list[Tensor]:
-            grids = [group_cells(normalise(view), self.tower.patch) for view in views]
+        def encode(crops: list[Tensor]) -> list[Tensor]:
+            grids = [group_cells(normalise(crop), self.tower.patch) for crop in crops]
             patches = [grid.flatten(0, 1) for grid in grids]
             lengths = tuple(map(len, patches))
             positions = torch.cat([_strip_positions(n, self.tower.side) for n in lengths])
@@ -93,7 +101,7 @@ class MiniCPMV(Family):
 
 
 def _strip_positions(patches: int, side: int) -> Tensor:
-    """The tower sees a view as one row of patches, spread over the first row of its table.
+    """The tower sees a crop as one row of patches, spread over the first row of its table.
 
     The model was run with these float32 steps, which differ from integer arithmetic at boundaries.
     """

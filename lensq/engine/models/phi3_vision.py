@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers import Phi3Config
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.models.decoder import Decoder, DecoderConfig
-from lensq.engine.models.family import Encoder, Family, Layout, View, blank, require_ratio
-from lensq.engine.models.patches import Normaliser, group_cells
-from lensq.engine.models.tower_layer import TowerConfig
-from lensq.engine.models.towers import ClipTower
-from lensq.engine.models.weights import Weights
+from lensq.engine.layers.decoder import Decoder, DecoderConfig
+from lensq.engine.layers.vision.patches import Normaliser, group_cells
+from lensq.engine.layers.vision.tower_layer import TowerConfig
+from lensq.engine.layers.vision.towers import ClipTower
+from lensq.engine.layers.weights import Weights
+from lensq.engine.models.family import Crop, Encoder, Family, ProcessedImage, blank, require_ratio
 from lensq.engine.request import ImagePart, ModelError, Pixels
 
 TILE = 336
@@ -43,7 +43,7 @@ class Phi3Vision(Family):
         self._crops: int = settings["num_crops"]
         self._mean, self._std = settings["image_mean"], settings["image_std"]
 
-    def lay_out(self, part: ImagePart) -> Layout:
+    def preprocess(self, part: ImagePart) -> ProcessedImage:
         crops = 1 if part.detail == "low" else self._crops
         require_ratio(part.image, TILE * crops - 1)
         # Pillow rounds after each direction, so a portrait must really be turned to match.
@@ -56,11 +56,11 @@ class Phi3Vision(Family):
         spare = -height % TILE
         padding = ((spare // 2, spare - spare // 2), (0, 0), (0, 0))
         pixels = np.pad(np.asarray(scaled), padding, constant_values=255)
-        view = _view(pixels.swapaxes(0, 1).copy() if tall else pixels)
+        crop = _view(pixels.swapaxes(0, 1).copy() if tall else pixels)
         # The reference tokenizes the text after an image afresh, start token and all.
-        return Layout(f"{self.placeholder}<s>", [view])
+        return ProcessedImage(f"{self.placeholder}<s>", [crop])
 
-    def largest_view(self) -> View:
+    def largest_crop(self) -> Crop:
         return _view(blank(TILE, TILE * self._crops))
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
@@ -87,11 +87,11 @@ class Phi3Vision(Family):
             grid = cells[1:].unflatten(0, (-1, columns)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
             return torch.cat([lines(grid), divider, lines(cells[0])])
 
-        def encode(views: list[Tensor]) -> list[Tensor]:
-            tiles = [normalise(_tiles(view)) for view in views]
+        def encode(crops: list[Tensor]) -> list[Tensor]:
+            tiles = [normalise(_tiles(crop)) for crop in crops]
             cells = group_cells(tower(torch.cat(tiles)), 2).split([len(x) for x in tiles])
             rows = [
-                stitched(x, view.shape[1] // TILE) for x, view in zip(cells, views, strict=True)
+                stitched(x, crop.shape[1] // TILE) for x, crop in zip(cells, crops, strict=True)
             ]
             return list(second(first(torch.cat(rows))).split([len(x) for x in rows]))
 
@@ -106,14 +106,14 @@ class Phi3Vision(Family):
         return replace(self.tower, layers=len(inners), inner=inners[0][0]) if inners else self.tower
 
 
-def _view(pixels: Pixels) -> View:
+def _view(pixels: Pixels) -> Crop:
     rows, columns = (CELLS * side // TILE for side in pixels.shape[:2])
-    return View(pixels, rows * (columns + 1) + 1 + CELLS * (CELLS + 1))
+    return Crop(pixels, rows * (columns + 1) + 1 + CELLS * (CELLS + 1))
 
 
-def _tiles(view: Tensor) -> Tensor:
+def _tiles(crop: Tensor) -> Tensor:
     """The overview, then the tiles. The overview is torch's bicubic, unrounded and unclamped."""
-    pixels = view.float()
+    pixels = crop.float()
     overview = F.interpolate(pixels.permute(2, 0, 1)[None], (TILE, TILE), mode="bicubic")
     return torch.cat(
         [overview.permute(0, 2, 3, 1), group_cells(pixels, TILE).view(-1, TILE, TILE, 3)]

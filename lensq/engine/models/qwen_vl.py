@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and dense Qwen3-VL: one view near the image's own size, with M-RoPE."""
+"""Qwen2-VL, Qwen2.5-VL and dense Qwen3-VL: one crop near the image's own size, with M-RoPE."""
 
 import math
 from dataclasses import replace
@@ -9,13 +9,13 @@ from PIL import Image
 from torch import Tensor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.models.decoder import Decoder, DecoderConfig
-from lensq.engine.models.family import Encoder, Family, Layout, View, blank, require_ratio
-from lensq.engine.models.patches import Normaliser
-from lensq.engine.models.qwen_tower import MERGE, QwenTower, QwenTowerConfig
-from lensq.engine.models.resizing import resize
-from lensq.engine.models.tower_layer import TowerConfig
-from lensq.engine.models.weights import Weights
+from lensq.engine.inputs.resizing import resize
+from lensq.engine.layers.decoder import Decoder, DecoderConfig
+from lensq.engine.layers.vision.patches import Normaliser
+from lensq.engine.layers.vision.qwen_tower import MERGE, QwenTower, QwenTowerConfig
+from lensq.engine.layers.vision.tower_layer import TowerConfig
+from lensq.engine.layers.weights import Weights
+from lensq.engine.models.family import Crop, Encoder, Family, ProcessedImage, blank, require_ratio
 from lensq.engine.request import ImagePart, RequestError
 
 MAX_RATIO = 200
@@ -40,7 +40,7 @@ class Qwen2VL(Family):
         self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
         self._mean, self._std = settings["image_mean"], settings["image_std"]
 
-    def lay_out(self, part: ImagePart) -> Layout:
+    def preprocess(self, part: ImagePart) -> ProcessedImage:
         require_ratio(part.image, MAX_RATIO)
         most = part.max_pixels or self._most
         if part.detail == "low":
@@ -51,13 +51,13 @@ class Qwen2VL(Family):
             message = f"max_pixels is {most}, but this worker's limit is {self._most}"
             raise RequestError("image_too_large", message)
         pixels = np.array(resize(part.image, size, self._resample))
-        return Layout(self.placeholder, [View(pixels, rows * columns, columns)])
+        return ProcessedImage(self.placeholder, [Crop(pixels, rows * columns, columns)])
 
-    def largest_view(self) -> View:
+    def largest_crop(self) -> Crop:
         # Rounding can overshoot: by a row and a column when enlarging, or on the thinnest strips.
         tokens = max(self._most, 2 * min(self._least, self._most)) // self._unit**2
         side = math.ceil(math.sqrt(max(tokens, MAX_RATIO)))
-        return View(blank(side * self._unit, side * self._unit), side * side, side)
+        return Crop(blank(side * self._unit, side * self._unit), side * side, side)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
         weights.rename(r"model\.visual\.", "visual.")
@@ -65,8 +65,8 @@ class Qwen2VL(Family):
         normalise = Normaliser(weights, self._mean, self._std)
         tower = QwenTower(self._qwen_tower, weights.under("visual"), self.decoder.width)
 
-        def encode(views: list[Tensor]) -> list[Tensor]:
-            return tower([normalise(view) for view in views])
+        def encode(crops: list[Tensor]) -> list[Tensor]:
+            return tower([normalise(crop) for crop in crops])
 
         return encode, Decoder(self.decoder, weights.under("model"), weights)
 

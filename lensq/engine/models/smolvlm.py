@@ -8,13 +8,13 @@ from PIL import Image
 from torch import Tensor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.models.decoder import Decoder, DecoderConfig
-from lensq.engine.models.family import Encoder, Family, Layout, View, blank, cut
-from lensq.engine.models.patches import Normaliser, group_cells
-from lensq.engine.models.resizing import resize
-from lensq.engine.models.tower_layer import TowerConfig
-from lensq.engine.models.towers import SiglipTower
-from lensq.engine.models.weights import Weights
+from lensq.engine.inputs.resizing import resize
+from lensq.engine.layers.decoder import Decoder, DecoderConfig
+from lensq.engine.layers.vision.patches import Normaliser, group_cells
+from lensq.engine.layers.vision.tower_layer import TowerConfig
+from lensq.engine.layers.vision.towers import SiglipTower
+from lensq.engine.layers.weights import Weights
+from lensq.engine.models.family import Crop, Encoder, Family, ProcessedImage, blank, cut
 from lensq.engine.request import ImagePart, ModelError
 
 EDGE = "<fake_token_around_image>"
@@ -38,24 +38,26 @@ class SmolVLM(Family):
         if self._tile != config.vision_config.image_size:
             raise ModelError(f"{checkpoint.name} must resize images to tiles of its tower's size")
 
-    def lay_out(self, part: ImagePart) -> Layout:
+    def preprocess(self, part: ImagePart) -> ProcessedImage:
         tile = self._tile
         edge = tile if part.detail == "low" else self._longest_edge
         image = resize(part.image, _fit(part.image.size, edge), self._resample)
-        text, views = "", []
+        text, crops = "", []
         if self._splits and max(image.size) > tile:
             image = image.resize(_stretch(image.size, tile), self._resample)
             for row, band in enumerate(cut(image, image.width // tile, image.height // tile), 1):
                 for column, pixels in enumerate(band, 1):
                     text += f"{EDGE}<row_{row}_col_{column}>{self.placeholder}"
-                    views.append(View(pixels, self._length))
+                    crops.append(Crop(pixels, self._length))
                 text += "\n"
             text += "\n"
-        overview = View(np.array(resize(image, (tile, tile), self._resample)), self._length)
-        return Layout(f"{text}{EDGE}<global-img>{self.placeholder}{EDGE}", [*views, overview])
+        overview = Crop(np.array(resize(image, (tile, tile), self._resample)), self._length)
+        return ProcessedImage(
+            f"{text}{EDGE}<global-img>{self.placeholder}{EDGE}", [*crops, overview]
+        )
 
-    def largest_view(self) -> View:
-        return View(blank(self._tile, self._tile), self._length)
+    def largest_crop(self) -> Crop:
+        return Crop(blank(self._tile, self._tile), self._length)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
         normalise = Normaliser(weights, self._mean, self._std)
@@ -65,9 +67,9 @@ class SmolVLM(Family):
         )
         positions = torch.arange(side * side, device=weights.device)
 
-        def encode(views: list[Tensor]) -> list[Tensor]:
-            count = len(views)
-            patches = group_cells(normalise(torch.stack(views)), self.tower.patch).flatten(0, 2)
+        def encode(crops: list[Tensor]) -> list[Tensor]:
+            count = len(crops)
+            patches = group_cells(normalise(torch.stack(crops)), self.tower.patch).flatten(0, 2)
             features = tower(patches, positions.repeat(count), (side * side,) * count)
             cells = group_cells(features.view(count, side, side, -1), self._shuffle)
             return list(project(cells.flatten(0, 2)).split(self._length))

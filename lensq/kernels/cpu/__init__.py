@@ -1,1 +1,1 @@
-"""The tuned CPU kernels: oneDNN products, and Numba for everything between them."""
+"""The tuned CPU kernels: oneDNN matmuls, and Numba for everything between them."""

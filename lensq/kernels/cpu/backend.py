@@ -14,7 +14,7 @@ from lensq.kernels.cpu import decode_attention, linears, rowwise, simd, tiled_at
 from lensq.kernels.cpu.arrays import Scratch, values, words
 from lensq.kernels.cpu.compiling import Array
 from lensq.kernels.cpu.simd import LANES, WIDE
-from lensq.kernels.layout import Pages, Segments
+from lensq.kernels.layout import AttentionMetadata, Segments
 from lensq.kernels.reference import QUICK_GELU_SLOPE, Activation, Kernels, Linear, T, U
 
 _MOST_ABREAST = 4  # a step seldom has a tile for each of more cores
@@ -31,10 +31,10 @@ class CpuKernels(Kernels):
         self._scratch = Scratch(min(threads, numba.config.NUMBA_NUM_THREADS))
         numba.set_num_threads(self._scratch.threads)
         torch.set_num_threads(threads)  # Numba resets the shared pool's size when it starts
-        self.abreast = self._scratch.threads if threads <= _MOST_ABREAST else 1
-        self._pool = ThreadPoolExecutor(self.abreast, "tower", self._keep_to_one_core)
+        self.parallelism = self._scratch.threads if threads <= _MOST_ABREAST else 1
+        self._pool = ThreadPoolExecutor(self.parallelism, "tower", self._keep_to_one_core)
 
-    def side_by_side(self, function: Callable[[T], U], items: list[T]) -> list[U]:
+    def map_parallel(self, function: Callable[[T], U], items: list[T]) -> list[U]:
         """Each on one core. That saves the waits after every kernel, for a core that is busy."""
         threads = torch.get_num_threads()
         runs = [self._pool.submit(torch.inference_mode()(function), item) for item in items]
@@ -122,12 +122,14 @@ class CpuKernels(Kernels):
         rowwise.rope_and_store(self._threads_for(qkv), *arrays)
         return queries
 
-    def paged_attention(self, queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         if not _covers(queries, decode_attention.STRIDE):
-            return super().paged_attention(queries, cache, pages)
+            return super().paged_attention(queries, cache, metadata)
         out, stored = torch.empty_like(queries), words(cache)
-        tables, contexts = pages.block_tables.numpy(), pages.context_lengths.numpy()
-        if decodes := pages.decodes:
+        tables, contexts = metadata.block_tables.numpy(), metadata.context_lengths.numpy()
+        if decodes := metadata.decodes:
             group, size = queries.shape[1] // cache.shape[2], queries.shape[2]
             decode_attention.attend(
                 self._scratch.threads, words(queries), stored[0], values(cache)[1], tables,
@@ -135,7 +137,7 @@ class CpuKernels(Kernels):
                 self._scratch(1, (group, size)), values(out),
             )  # fmt: skip
         if decodes < len(contexts):
-            starts = pages.query_starts.numpy()[decodes:]
+            starts = metadata.query_starts.numpy()[decodes:]
             self._attend_in_tiles(
                 queries,
                 stored[0],

@@ -16,13 +16,13 @@ from numba.extending import intrinsic
 Array = npt.NDArray[Any]
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Which thread this is, how many there are, and the address of the counter that they share.
-Crew = tuple[int, int, int]
+ThreadContext = tuple[int, int, int]
 
 # With OpenMP, Numba shares torch's pool. Two pools would spin against each other.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-_CREW = types.UniTuple(types.int64, 3)
+_THREAD_CONTEXT = types.UniTuple(types.int64, 3)
 _I64, _ADDRESS = ir.IntType(64), cgutils.voidptr_t
 
 # A function for kernels to call. It cannot allocate, and so counts no references.
@@ -32,7 +32,7 @@ inlined: Decorator = numba.njit(inline="always")
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Called from Python with a number of threads, each of which gets its `Crew` in that place."""
+    """Its caller passes a number of threads first; each thread gets a `ThreadContext` there."""
     body = helper(function)
 
     def launch(threads: int, *arguments: Any) -> None:
@@ -50,13 +50,13 @@ def serial(function: Callable[..., Any], filed_under: Any = None) -> Callable[..
 
 
 @helper
-def share(crew: Crew, count: int) -> range:
+def share(thread: ThreadContext, count: int) -> range:
     """This thread's part of `count` items, for work that is short and even."""
-    return range(crew[0] * count // crew[1], (crew[0] + 1) * count // crew[1])
+    return range(thread[0] * count // thread[1], (thread[0] + 1) * count // thread[1])
 
 
 @intrinsic
-def claim(_: Any, crew: Any) -> Any:
+def claim(_: Any, thread: Any) -> Any:
     """The next item that no thread has had. Each starts on the item of its own number.
 
     A thread that another process slows down then simply takes fewer.
@@ -66,7 +66,7 @@ def claim(_: Any, crew: Any) -> Any:
         counter = builder.inttoptr(builder.extract_value(arguments[0], 2), _I64.as_pointer())
         return builder.atomic_rmw("add", counter, _I64(1), "monotonic")
 
-    return types.int64(crew), emit
+    return types.int64(thread), emit
 
 
 class _Cache(FunctionCache):
@@ -82,7 +82,7 @@ class _Cache(FunctionCache):
 @intrinsic
 def _on_threads(typing: Any, body: Any, threads: Any, arguments: Any) -> Any:
     """Numba's thread pool with no `prange`, which compiles slowly and deals out work in advance."""
-    called = body.get_call_type(typing, (_CREW, *arguments), {})
+    called = body.get_call_type(typing, (_THREAD_CONTEXT, *arguments), {})
     compiled = body.dispatcher.overloads[called.args]
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -97,10 +97,10 @@ def _on_threads(typing: Any, body: Any, threads: Any, arguments: Any) -> Any:
         entry = ir.Function(builder.module, loop, f"{builder.function.name}.entry")
         entry.linkage = "internal"
         inner = ir.IRBuilder(entry.append_basic_block())
-        *crew, own = cgutils.unpack_tuple(inner, inner.load(entry.args[3]), 3)
-        crew = cgutils.pack_array(inner, [inner.load(entry.args[0]), *crew])
+        *thread, own = cgutils.unpack_tuple(inner, inner.load(entry.args[3]), 3)
+        thread = cgutils.pack_array(inner, [inner.load(entry.args[0]), *thread])
         own = cgutils.unpack_tuple(inner, own, len(arguments))
-        context.call_internal_no_propagate(inner, compiled.fndesc, called, [crew, *own])
+        context.call_internal_no_propagate(inner, compiled.fndesc, called, [thread, *own])
         inner.ret_void()
 
         array = [cgutils.alloca_once_value(builder, x) for x in (_I64(0), count, _I64(1))]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lensq.kernels.blocks import BLOCK_TOKENS
-from lensq.kernels.cpu.compiling import Array, Crew, claim, helper, inlined, kernel
-from lensq.kernels.cpu.products import dot_rows
+from lensq.kernels.cpu.compiling import Array, ThreadContext, claim, helper, inlined, kernel
+from lensq.kernels.cpu.microkernels import dot_rows
 from lensq.kernels.cpu.rowwise import LOG2_E
 from lensq.kernels.cpu.simd import LANES, LINE
 from lensq.kernels.cpu.vectors import (
@@ -27,7 +27,7 @@ AHEAD = 2  # blocks lie anywhere, so they are asked for this many in advance
 
 @kernel
 def attend(
-    crew: Crew,
+    team: ThreadContext,
     queries: Array,
     keys: Array,
     values: Array,
@@ -38,7 +38,7 @@ def attend(
     out: Array,
 ) -> None:
     """`queries` and `keys` are words. `scores` and `sums` are scratch, [threads, group, ...]."""
-    thread, group = crew[0], scores.shape[1]
+    thread, group = team[0], scores.shape[1]
     task = thread
     while task < len(contexts) * keys.shape[1]:
         # Head by head, so that a prefix that many sequences share stays in the cache.
@@ -48,7 +48,7 @@ def attend(
         _score(queries[row, heads], keys, values, head, table, scores[thread])
         _softmax(scores[thread], context, LOG2_E / np.sqrt(out.shape[2]))
         _mix(scores[thread], values, head, table, context, sums[thread], out[row, heads])
-        task = claim(crew)
+        task = claim(team)
 
 
 @helper
@@ -61,8 +61,8 @@ def _score(
         if n >= 0:
             _fetch(values, table[n], head)
             for query in range(len(queries)):
-                products = dot_rows(keys[table[n], head], queries[query])
-                store(scores, (query, n * BLOCK_TOKENS), products)
+                matmuls = dot_rows(keys[table[n], head], queries[query])
+                store(scores, (query, n * BLOCK_TOKENS), matmuls)
 
 
 @inlined

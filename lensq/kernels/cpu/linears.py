@@ -1,4 +1,4 @@
-"""Weights, packed once for the product that will read them."""
+"""Weights, packed once for the matmul that will read them."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lensq.kernels.awq import AwqWeight
-from lensq.kernels.cpu import awq_product, dense_product, int16_product
+from lensq.kernels.cpu import awq_matmul, dense_matmul, int16_matmul
 from lensq.kernels.cpu.arrays import Scratch, values, words
 from lensq.kernels.cpu.compiling import Array
 from lensq.kernels.cpu.simd import LANES, WIDE
@@ -21,7 +21,7 @@ _TYPICAL_ROWS = 512  # oneDNN chooses a weight's layout for this many tokens
 
 
 class Packed:
-    """What our own products share. Outputs are padded to a multiple of `WIDE`."""
+    """What our own matmuls share. Outputs are padded to a multiple of `WIDE`."""
 
     def __init__(
         self,
@@ -36,8 +36,8 @@ class Packed:
         self._bias = np.zeros(self._outputs + spare, np.float32)
         if bias is not None:
             self._bias[: len(bias)] = bias.float().numpy()
-        fused = activation in dense_product.SIGMOIDS
-        self._sigmoid = dense_product.SIGMOIDS[activation if fused else None]
+        fused = activation in dense_matmul.SIGMOIDS
+        self._sigmoid = dense_matmul.SIGMOIDS[activation if fused else None]
         self._after = ACTIVATIONS[activation] if activation and not fused else None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Packed:
 
 
 class Int16Strips(Packed):
-    """The product in bfloat16, for inputs that number a multiple of `LANES`.
+    """The matmul in bfloat16, for inputs that number a multiple of `LANES`.
 
     A power of two moves each channel's typical size from the weight to the input. So an input
     makes its chunk's unit coarse only if it also makes the sums large.
@@ -63,31 +63,31 @@ class Int16Strips(Packed):
 
     def _pack(self, weight: Tensor) -> None:
         sizes = weight.abs().mean(dim=0).float().log2().round().exp2().numpy()
-        self._factors = np.where(sizes < int16_product.LEAST_UNIT, 0, sizes)
+        self._factors = np.where(sizes < int16_matmul.LEAST_UNIT, 0, sizes)
         inverses = np.divide(1, sizes, out=np.zeros_like(sizes), where=self._factors != 0)
         wholes, units, terms = self._to_units(weight, inverses)
         depth = -(-weight.shape[1] // (3 * LANES)) * LANES // 2
-        shape = (len(weight) // int16_product.COLUMNS, depth, 3, int16_product.COLUMNS)
+        shape = (len(weight) // int16_matmul.COLUMNS, depth, 3, int16_matmul.COLUMNS)
         self._weight = self._scratch.slabs.empty(shape, torch.int32).numpy(), units, terms
-        int16_product.pack(self._scratch.threads, wholes, self._weight[0])
+        int16_matmul.pack(self._scratch.threads, wholes, self._weight[0])
 
     def _multiply(self, x: Tensor, out: Array) -> None:
-        sums = self._scratch(0, (int16_product.MOST_ROWS, int16_product.COLUMNS))
-        int16_product.product(
+        sums = self._scratch(0, (int16_matmul.MOST_ROWS, int16_matmul.COLUMNS))
+        int16_matmul.matmul(
             self._scratch.threads, self._to_units(x, self._factors), self._weight, self._bias,
             *self._sigmoid, sums, out,
         )  # fmt: skip
 
     def _to_units(self, x: Tensor, factors: Array) -> tuple[Array, Array, Array]:
-        shape = (-(-len(factors) // int16_product.CHUNK), len(x) + -len(x) % int16_product.ROWS)
-        wholes = torch.empty((*shape, 3, int16_product.THIRD), dtype=torch.int16).numpy()
+        shape = (-(-len(factors) // int16_matmul.CHUNK), len(x) + -len(x) % int16_matmul.ROWS)
+        wholes = torch.empty((*shape, 3, int16_matmul.THIRD), dtype=torch.int16).numpy()
         units, terms = np.zeros(shape, np.float32), np.zeros(shape, np.int32)
-        int16_product.to_units(self._scratch.threads, values(x), factors, wholes, units, terms)
+        int16_matmul.to_units(self._scratch.threads, values(x), factors, wholes, units, terms)
         return wholes.view(np.int32), units, terms
 
 
 class Panels(Packed):
-    """The product in bfloat16, from a weight that can be read back. Inputs are even in number."""
+    """The matmul in bfloat16, from a weight that can be read back. Inputs are even in number."""
 
     def look_up(self, outputs: Tensor) -> Tensor:
         """Those rows of a bfloat16 weight, read back from the panels."""
@@ -104,22 +104,22 @@ class Panels(Packed):
     def _pack_words(self, rows: Array) -> None:
         shape = (len(rows) // WIDE, rows.shape[1], WIDE)
         self._panels = self._scratch.slabs.empty(shape, torch.int32).numpy().view(rows.dtype)
-        dense_product.pack(self._scratch.threads, rows, self._panels)
+        dense_matmul.pack(self._scratch.threads, rows, self._panels)
 
     def _multiply_words(self, x: Array, scales: tuple[Array, ...] | None, out: Array) -> None:
-        sums = self._scratch(0, (dense_product.MOST_ROWS, WIDE))
-        dense_product.product(
+        sums = self._scratch(0, (dense_matmul.MOST_ROWS, WIDE))
+        dense_matmul.matmul(
             self._scratch.threads, x, self._panels, self._bias, *self._sigmoid, scales, sums, out
         )
 
 
 class Int8Panels(Panels):
-    """The product of `Kernels.int8_linear`."""
+    """The matmul of `Kernels.int8_linear`."""
 
     def _pack(self, weight: Tensor) -> None:
         rounded, scales = self._quantize(weight)
-        rounded ^= np.int8(-dense_product.ZERO)  # weights are the signed side
-        at_zero = dense_product.ZERO * rounded.sum(axis=1, dtype=np.int32)
+        rounded ^= np.int8(-dense_matmul.ZERO)  # weights are the signed side
+        at_zero = dense_matmul.ZERO * rounded.sum(axis=1, dtype=np.int32)
         self._columns = scales, at_zero.astype(np.float32)
         self._pack_words(rounded.view(np.uint32))
 
@@ -132,9 +132,7 @@ class Int8Panels(Panels):
             x = F.pad(x, (0, spare))
         rounded, scales = np.empty(x.shape, np.int8), np.empty(len(x), np.float32)
         mixed = self._scratch(1, x.shape[1:])
-        dense_product.quantize(
-            min(self._scratch.threads, len(x)), values(x), mixed, scales, rounded
-        )
+        dense_matmul.quantize(min(self._scratch.threads, len(x)), values(x), mixed, scales, rounded)
         return rounded, scales
 
 
@@ -150,9 +148,9 @@ def onednn_packs(dtype: torch.dtype) -> bool:
 
 def onednn_linear(weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Linear:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    product = torch.ops.mkldnn._linear_pointwise.default
+    matmul = torch.ops.mkldnn._linear_pointwise.default
     name, algorithm = ONEDNN_FUSES[activation]
-    return lambda x: product(x, packed, bias, name, [], algorithm)
+    return lambda x: matmul(x, packed, bias, name, [], algorithm)
 
 
 def awq_linear(weight: AwqWeight, bias: Tensor | None, scratch: Scratch) -> Linear:
@@ -164,12 +162,12 @@ def awq_linear(weight: AwqWeight, bias: Tensor | None, scratch: Scratch) -> Line
     ]
     added = (torch.zeros(outputs) if bias is None else bias.float()).numpy()
 
-    def product(x: Tensor) -> Tensor:
+    def matmul(x: Tensor) -> Tensor:
         covered = x.float() if x.dtype == torch.float16 else x
         inputs, out = words(covered), covered.new_empty(len(x), outputs)
         unpacked = scratch(0, (weight.group_size, WIDE), inputs.dtype)
         sums = scratch(1, (len(x), WIDE))
-        awq_product.product(scratch.threads, inputs, *panels, added, unpacked, sums, values(out))
+        awq_matmul.matmul(scratch.threads, inputs, *panels, added, unpacked, sums, values(out))
         return out.to(x.dtype)
 
-    return product
+    return matmul

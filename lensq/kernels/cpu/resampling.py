@@ -40,8 +40,8 @@ def resize(image: Image.Image, size: tuple[int, int], resample: Image.Resampling
 def _taps(before: int, after: int, support: int) -> tuple[Array, Array]:
     """For each new pixel, the first old one that it reads and the weights from there on."""
     scale = before / after
-    stretch = max(scale, 1.0)
-    reach, most = support * stretch, -(-(2 * math.ceil(support * stretch) + 1) // 4) * 4
+    scheduled = max(scale, 1.0)
+    reach, most = support * scheduled, -(-(2 * math.ceil(support * scheduled) + 1) // 4) * 4
     starts, weights = np.zeros(after, np.int64), np.zeros((after, most), np.int32)
     exact = np.zeros(most)
     for n in range(after):
@@ -49,7 +49,7 @@ def _taps(before: int, after: int, support: int) -> tuple[Array, Array]:
         starts[n] = max(0, int(centre - reach + 0.5))
         count = min(before, int(centre + reach + 0.5)) - starts[n]
         for tap in range(count):
-            exact[tap] = _filter((tap + starts[n] - centre + 0.5) * (1.0 / stretch), support)
+            exact[tap] = _filter((tap + starts[n] - centre + 0.5) * (1.0 / scheduled), support)
             total += exact[tap]
         for tap in range(count):
             weight = exact[tap] / total * (1 << BITS)
@@ -107,8 +107,8 @@ def _weigh_pixels(_: Any, pixels: Any, weights: Any) -> Any:
         bounds = cgutils.intp_t(0), arrays[1].nitems, cgutils.intp_t(LANES)
         with cgutils.for_range_slice(builder, *bounds) as (at, _):
             narrow, wide = (simd.load(builder, builder.gep(x.data, [at]), LANES) for x in arrays)
-            products = builder.mul(builder.zext(narrow, wide.type), wide)
-            builder.store(builder.add(builder.load(total), products), total)
+            matmuls = builder.mul(builder.zext(narrow, wide.type), wide)
+            builder.store(builder.add(builder.load(total), matmuls), total)
         sums = simd.fold(builder, builder.add, builder.load(total), CHANNELS)
         channels = [builder.extract_element(sums, I32(n)) for n in range(CHANNELS)]
         return cgutils.pack_array(builder, channels)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lensq.kernels.blocks import BLOCK_TOKENS
-from lensq.kernels.cpu.compiling import Array, Crew, helper, inlined, kernel, share
+from lensq.kernels.cpu.compiling import Array, ThreadContext, helper, inlined, kernel, share
 from lensq.kernels.cpu.simd import LANES
 from lensq.kernels.cpu.vectors import (
     EXACT,
@@ -24,11 +24,17 @@ NARROW = 4  # lanes that divide half of a head of 72
 
 @kernel
 def add_norm(
-    crew: Crew, residual: Array, update: Array, weight: Array, bias: Array, eps: float, out: Array
+    thread: ThreadContext,
+    residual: Array,
+    update: Array,
+    weight: Array,
+    bias: Array,
+    eps: float,
+    out: Array,
 ) -> None:
     """A layer norm; or, if `bias` is empty, an RMS norm."""
     tokens, width = residual.shape
-    for token in share(crew, tokens):
+    for token in share(thread, tokens):
         sums = splat(0.0, LANES)
         for at in range(0, width, LANES):
             x = load(residual, (token, at), LANES) + load(update, (token, at), LANES)
@@ -46,9 +52,9 @@ def add_norm(
 
 
 @kernel
-def norm_heads(crew: Crew, qkv: Array, weights: Array, eps: float) -> None:
+def norm_heads(thread: ThreadContext, qkv: Array, weights: Array, eps: float) -> None:
     heads, size = weights.shape
-    for token in share(crew, len(qkv)):
+    for token in share(thread, len(qkv)):
         for head in range(heads):
             squares = splat(0.0, LANES)
             for at in range(0, size, LANES):
@@ -61,10 +67,10 @@ def norm_heads(crew: Crew, qkv: Array, weights: Array, eps: float) -> None:
 
 
 @kernel
-def swish(crew: Crew, x: Array, slope: float, out: Array) -> None:
+def swish(thread: ThreadContext, x: Array, slope: float, out: Array) -> None:
     """x * sigmoid(slope * x). If `x` is twice as wide as `out`, its second half multiplies that."""
     tokens, width = out.shape
-    for token in share(crew, tokens):
+    for token in share(thread, tokens):
         for at in range(0, width, LANES):
             gate = load(x, (token, at), LANES)
             decay = exp2(gate * (slope * -LOG2_E), EXACT)
@@ -74,8 +80,8 @@ def swish(crew: Crew, x: Array, slope: float, out: Array) -> None:
 
 
 @kernel
-def tower_rope(crew: Crew, qkv: Array, cos: Array, sin: Array) -> None:
-    for token in share(crew, len(qkv)):
+def tower_rope(thread: ThreadContext, qkv: Array, cos: Array, sin: Array) -> None:
+    for token in share(thread, len(qkv)):
         for part in range(2):
             for head in qkv[token, part]:
                 _rotate(head, cos[token], sin[token], head)
@@ -83,11 +89,17 @@ def tower_rope(crew: Crew, qkv: Array, cos: Array, sin: Array) -> None:
 
 @kernel
 def rope_and_store(
-    crew: Crew, qkv: Array, cos: Array, sin: Array, cache: Array, slots: Array, queries: Array
+    thread: ThreadContext,
+    qkv: Array,
+    cos: Array,
+    sin: Array,
+    cache: Array,
+    slots: Array,
+    queries: Array,
 ) -> None:
     tokens, heads, size = queries.shape
     kv_heads = cache.shape[2]
-    for token in share(crew, tokens):
+    for token in share(thread, tokens):
         block, offset = slots[token] // BLOCK_TOKENS, slots[token] % BLOCK_TOKENS
         stored = kv_heads if slots[token] >= 0 else 0
         for head in range(heads):

@@ -1,7 +1,7 @@
 """Attention for many queries at once, in the tower and in prefill.
 
 A tile is `WIDE` queries, one to a lane, so the softmax never crosses lanes. Everything moves as
-the words of `products`. Weights are relative to some earlier score of their query. That need not
+the words of `matmuls`. Weights are relative to some earlier score of their query. That need not
 be the highest, since floats have range to spare, so it is raised only when a weight grows large.
 """
 
@@ -11,8 +11,8 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from lensq.kernels.cpu.compiling import Array, Crew, claim, helper, inlined, kernel
-from lensq.kernels.cpu.products import ROWS, multiply, store_two
+from lensq.kernels.cpu.compiling import Array, ThreadContext, claim, helper, inlined, kernel
+from lensq.kernels.cpu.microkernels import ROWS, multiply, store_two
 from lensq.kernels.cpu.rowwise import LOG2_E
 from lensq.kernels.cpu.simd import LINE, WIDE
 from lensq.kernels.cpu.vectors import (
@@ -51,7 +51,7 @@ def scratch_shapes(context: int, size: int, words: int) -> list[tuple[int, ...]]
 
 @kernel
 def attend(
-    crew: Crew,
+    team: ThreadContext,
     queries: Array,
     keys: Array,
     values: Array,
@@ -68,7 +68,7 @@ def attend(
 ) -> None:
     """`queries` and `out` are [tokens, heads, words]; `keys` and `values` are
     [blocks, kv_heads, block tokens, words], found through `tables`."""
-    kv_heads, thread = keys.shape[1], crew[0]
+    kv_heads, thread = keys.shape[1], team[0]
     group = queries.shape[1] // kv_heads
     own_keys, own_values = packed_keys[thread], packed_values[thread]
     task, passed = thread, 0  # tiles are numbered through all sequences and heads
@@ -88,7 +88,7 @@ def attend(
                     queries[rows, heads], first, own_keys, own_values, context, causal,
                     words[thread], along[thread], floats[thread], out[rows, heads],
                 )  # fmt: skip
-                task = claim(crew)
+                task = claim(team)
 
 
 @helper

@@ -1,0 +1,90 @@
+"""How many KV blocks there is room for."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from lensq.engine.executor.runtime_config import RuntimeConfig
+from lensq.engine.executor.step_inputs import StepInputs
+from lensq.engine.layers.decoder import Decoder, ImageRows
+from lensq.engine.models.family import Encoder, Family
+from lensq.engine.options import EngineOptions
+from lensq.engine.request import Sampling
+from lensq.engine.sampling.sampler import SamplerOutput
+from lensq.kernels.blocks import blocks_for
+
+GPU_SHARE = 0.9  # the rest is for graphs and fragmentation
+CPU_SHARE, CPU_MOST = 0.125, 0.5  # a host's memory has other users
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def count_blocks(
+    family: Family,
+    encoder: Encoder,
+    decoder: Decoder,
+    runtime: RuntimeConfig,
+    options: EngineOptions,
+) -> int:
+    """With the weights loaded, and room kept for the encoder cache and for the largest step."""
+    block = math.prod(decoder.config.cache_shape(1)) * runtime.dtype.itemsize
+    context = blocks_for(decoder.config.context)
+    if options.kv_cache_bytes is not None:
+        room: float = options.kv_cache_bytes
+    elif runtime.device.type == "cuda":
+        torch.cuda.empty_cache()
+        profile_run(family, encoder, decoder, runtime)  # torch's allocator keeps hold of the peak
+        room = GPU_SHARE * torch.cuda.mem_get_info(runtime.device)[0] - options.encoder_cache_bytes
+    else:
+        free = _free_host_bytes() - encoder_bytes(family, runtime) - options.encoder_cache_bytes
+        room = max(CPU_SHARE * free, min(CPU_MOST * free, context * block))
+    return min(runtime.step_sequences * context, int(room // block))
+
+
+def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: RuntimeConfig) -> None:
+    """Run the encoder, the decoder and the sampler once, each at its largest."""
+    device, sequences, largest = runtime.device, runtime.step_sequences, family.largest_crop()
+    tokens = max(runtime.step_tokens, sequences + 1)
+    pack = [torch.from_numpy(largest.pixels).to(device)] * _pack_size(family, runtime)
+    # A step holds its own rows, and may end one image and start another.
+    held = encoder(pack)[0].repeat(2 + tokens // largest.length, 1)
+    encoder(pack)
+    levels = held[:tokens].clone().view(tokens, -1, decoder.config.width)
+    images = ImageRows(torch.arange(tokens, device=device), levels)
+    cache = torch.zeros(decoder.config.cache_shape(1), dtype=runtime.dtype, device=device)
+    # All but the last sequence are padding. The last has the other tokens, and reads one block.
+    rest, text = tokens - sequences + 1, StepInputs.padding(tokens, 1, device)
+    metadata = StepInputs.padding(sequences, blocks_for(rest), device).metadata
+    metadata.query_starts[-1], metadata.context_lengths[-1] = tokens, rest
+    metadata = replace(
+        metadata, slots=text.metadata.slots, decodes=sequences - 1, longest_query=rest
+    )
+    logits = decoder(text.token_ids, text.positions, metadata, cache, images)
+    costliest = Sampling(temperature=100, top_p=0.99, top_logprobs=20)
+    SamplerOutput(logits, [costliest] * sequences, [0.0] * sequences).read()
+
+
+def encoder_bytes(family: Family, runtime: RuntimeConfig) -> int:
+    """A bound on the encoder's peak, for a CPU, where a rehearsal could take many minutes."""
+    tower, largest = family.tower, family.largest_crop()
+    # A crop may get an overview, which is as large as the table of positions at most.
+    patches = largest.pixels.size // (3 * tower.patch**2) + tower.side**2
+    values = 12 * tower.width + 4 * tower.inner
+    per_patch = runtime.dtype.itemsize * values + 4 * (3 * tower.width + 6 * tower.patch**2)
+    parallelism = runtime.kernels.parallelism * runtime.pack_bytes // (3 * tower.patch**2)
+    return max(_pack_size(family, runtime) * patches, parallelism) * per_patch
+
+
+def _pack_size(family: Family, runtime: RuntimeConfig) -> int:
+    return math.ceil(runtime.pack_bytes / family.largest_crop().pixels.nbytes)
+
+
+def _free_host_bytes() -> int:
+    import psutil  # a GPU host need not have it
+
+    free: int = psutil.virtual_memory().available
+    limit = CGROUP / "memory.max"
+    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+        return min(free, int(text) - psutil.Process().memory_info().rss)
+    return free

@@ -1,0 +1,199 @@
+"""An answer in the making: its tokens so far, its random numbers and when it ends."""
+
+import math
+import random
+from dataclasses import replace
+from typing import NamedTuple
+
+from lensq.engine.core.sequence import Sequence
+from lensq.engine.inputs.vocabulary import Vocabulary
+from lensq.engine.outputs.detokenizer import Detokenizer
+from lensq.engine.outputs.reasoning import Reasoning
+from lensq.engine.outputs.repetition import is_looping
+from lensq.engine.request import (
+    Delta,
+    LengthReason,
+    Logprob,
+    Request,
+    RequestError,
+    RequestOutput,
+    TokenMask,
+)
+from lensq.engine.sampling.logits_processors import LogitsControls, Penalties
+from lensq.engine.sampling.sampler import SampledToken
+
+
+class TokenBudget(NamedTuple):
+    """How many tokens an answer may have, and what sets that limit."""
+
+    tokens: int
+    reason: LengthReason = "max_tokens"
+
+
+class SequenceState:
+    """One of a request's choices."""
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        budget: TokenBudget,
+        vocabulary: Vocabulary,
+        index: int = 0,
+        mask: TokenMask | None = None,
+        constrained: bool = False,
+    ) -> None:
+        """`constrained` says that labels follow the reasoning, as a mask's answer would."""
+        request = sequence.request
+        self.sequence, self.index = sequence, index
+        self.sampling = sampling = request.sampling
+        seed = f"{sampling.seed} {index}" if index else str(sampling.seed)
+        # Drawn once per token, so the answer does not depend on chunking, preemption or retries.
+        self._random = random.Random(None if sampling.seed is None else seed)
+        self.draw = self._random.random()
+        self._budget, self._vocabulary, self._mask = budget, vocabulary, mask
+        self._constrained = constrained or mask is not None
+        self._penalties = Penalties(sampling, sequence.token_ids) if sampling.shifts else None
+        self._token_ids: list[int] = []
+        self._logprobs: list[Logprob] = []
+        self._reasoning = Reasoning(request, vocabulary)
+        self._detokenizer = Detokenizer(vocabulary, sampling.stop, sampling.skip_special_tokens)
+        # Otherwise the text is made in one go, at the end.
+        self._detokenizes_early = bool(sampling.stop or request.stream or request.prompt.thinking)
+        self._told = 0, 0, 0  # how many pieces of text, logprobs and pieces of reasoning
+
+    def controls(self) -> LogitsControls | None:
+        """A mask applies to the answer alone. Reasoning is free, but may not end the turn."""
+        reasoning, penalties = self._reasoning, self._penalties
+        if not (self._constrained or penalties):
+            return None
+        allowed = self._mask.allowed() if self._mask and not reasoning.inside else None
+        penalized, shifts = (penalties.penalized, penalties.shifts) if penalties else (set(), {})
+        if self._constrained and reasoning.inside:
+            shifts = shifts | dict.fromkeys(self._vocabulary.end_tokens, -math.inf)
+        return LogitsControls(
+            allowed, penalized, shifts, reasoning.framing if self._constrained else ()
+        )
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether there is room for another token after the next."""
+        return len(self._token_ids) + 1 < self._budget.tokens
+
+    def reasons(self, choice: SampledToken) -> bool:
+        """For a constrained answer: whether this step's token comes before it."""
+        return self._reasoning.inside or self._reasoning.likely_framing(choice.probed) is not None
+
+    def extend(self, choice: SampledToken) -> RequestOutput | None:
+        """Take the next token. Returns the answer if that was the last."""
+        token_id, logprob, sampling = choice.token_id, choice.logprob, self.sampling
+        if choice.probed and (framing := self._reasoning.likely_framing(choice.probed)) is not None:
+            token_id, logprob = framing, None if logprob is None else choice.probed[framing]
+        self._token_ids.append(token_id)
+        self.sequence.token_ids.append(token_id)
+        self.draw = self._random.random()
+        if logprob is not None:
+            self._logprobs.append(self._logprob(token_id, logprob, choice.top))
+        if token_id in self._vocabulary.end_tokens and not sampling.ignore_eos:
+            return self.answer(None)
+        if self._penalties:
+            self._penalties.count(token_id)
+        if not self._reason_with(token_id) and self._answer_with(token_id):
+            return self.answer(None)
+        watched = sampling.stop_on_repetition and not sampling.ignore_eos
+        if watched and is_looping(self._token_ids, self._vocabulary):
+            return self.answer("repetition")
+        return (
+            self.answer(self._budget.reason)
+            if len(self._token_ids) >= self._budget.tokens
+            else None
+        )
+
+    def skip_ahead(self) -> RequestOutput | None:
+        """Take the tokens that the mask leaves no choice about, unless their logits are wanted."""
+        if self._mask and self._reasoning.over and self.sampling.top_logprobs is None:
+            for token_id in self._mask.forced():
+                if answer := self.extend(SampledToken(token_id)):
+                    return answer
+        return None
+
+    def news(self) -> tuple[str, list[Logprob], str]:
+        """The text, the logprobs and the reasoning that have come since the last call."""
+        text, reasoning = self._detokenizer.pieces, self._reasoning.detokenizer.pieces
+        told, self._told = self._told, (len(text), len(self._logprobs), len(reasoning))
+        return "".join(text[told[0] :]), self._logprobs[told[1] :], "".join(reasoning[told[2] :])
+
+    def answer(self, cut_off_by: LengthReason | None) -> RequestOutput:
+        request = self.sequence.request
+        self._detokenizer.add(() if self._detokenizes_early else self._token_ids, last=True)
+        cut_off_by = None if self._detokenizer.stopped else cut_off_by
+        return RequestOutput(
+            id=request.id,
+            text="".join(self._detokenizer.pieces),
+            finish_reason="length" if cut_off_by else "stop",
+            prompt_token_ids=request.prompt.token_ids,
+            token_ids=self._token_ids,
+            cached_tokens=self.sequence.cached_tokens or 0,
+            logprobs=self._logprobs or None,
+            length_reason=cut_off_by,
+            reasoning=self._reasoning.finish(),
+        )
+
+    def _reason_with(self, token_id: int) -> bool:
+        """False if the token belongs to the answer."""
+        reasoning, was_inside = self._reasoning, self._reasoning.inside
+        if reasoning.over or not reasoning.take(token_id):
+            return False
+        if was_inside and not (reasoning.inside or self._constrained):
+            self._detokenizer.continue_from(reasoning.detokenizer)
+        return True
+
+    def _answer_with(self, token_id: int) -> bool:
+        """True if the answer is complete."""
+        if self._detokenizes_early:
+            self._detokenizer.add([token_id])
+        return bool(self._mask and self._mask.take(token_id)) or self._detokenizer.stopped
+
+    def _logprob(
+        self, token_id: int, value: float, top: tuple[tuple[int, float], ...] = ()
+    ) -> Logprob:
+        others = tuple(self._logprob(*entry) for entry in top)
+        return Logprob(token_id, self._vocabulary.spell(token_id), value, others)
+
+
+class RequestState:
+    """A request's choices. Each is a sequence, and they share the prompt's blocks."""
+
+    def __init__(
+        self,
+        request: Request,
+        budget: TokenBudget,
+        vocabulary: Vocabulary,
+        mask: TokenMask | None,
+        skips_ahead: bool,
+    ) -> None:
+        if unknown := [x for x, _ in request.sampling.logit_bias if not 0 <= x < vocabulary.size]:
+            message = f"logit_bias names token {unknown[0]}, but the model has {vocabulary.size}"
+            raise RequestError("invalid_request", message)
+        self.branches: dict[Sequence, SequenceState] = {}
+        for index in range(request.sampling.n):
+            sequence, own = Sequence(request), mask.copy() if mask and index else mask
+            self.branches[sequence] = SequenceState(sequence, budget, vocabulary, index, own)
+        self._skips_ahead = skips_ahead and mask is not None
+        self._answers: dict[int, RequestOutput] = {}
+        self._serial = 0
+
+    def extend(
+        self, sequence: Sequence, choice: SampledToken, deltas: list[Delta]
+    ) -> list[Sequence]:
+        state = self.branches[sequence]
+        if answer := state.extend(choice) or (self._skips_ahead and state.skip_ahead()):
+            self._answers[state.index] = answer
+            del self.branches[sequence]
+        if sequence.request.stream and any(news := state.news()):
+            deltas.append(Delta(sequence.request.id, self._serial, state.index, *news))
+            self._serial += 1
+        return []
+
+    def answer(self) -> RequestOutput:
+        first, *others = (self._answers[index] for index in range(len(self._answers)))
+        return replace(first, others=tuple(others)) if others else first

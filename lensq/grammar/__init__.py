@@ -1,0 +1,1 @@
+"""From a JSON Schema to token masks."""

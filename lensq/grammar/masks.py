@@ -1,0 +1,84 @@
+"""Token masks that hold an answer to a JSON schema."""
+
+from functools import cached_property, lru_cache
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from lensq.engine.inputs.vocabulary import Vocabulary
+from lensq.engine.request import RequestError
+from lensq.grammar import schemas
+from lensq.grammar.schemas import LIMITS, grammar_of
+
+CACHED = 32
+
+
+class SchemaMask:
+    """The engine's `TokenMask`."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def allowed(self) -> bytes:
+        bits = self._matcher.compute_bitmask()
+        self._check()
+        return bits
+
+    def take(self, token_id: int) -> bool:
+        self._matcher.consume_token(token_id)
+        self._check()
+        return self._matcher.is_stopped()
+
+    def forced(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def copy(self) -> "SchemaMask":
+        return SchemaMask(self._matcher.deep_copy())
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error()
+            raise _refusal("no JSON satisfies it" if cause.startswith("NoExtension") else cause)
+
+
+class Grammars:
+    """Costs nothing until the first schema comes. Not for the engine's thread."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._compiled = lru_cache(CACHED)(self._compile)
+
+    def mask(self, schema: bytes, tenant: str = "") -> SchemaMask:
+        """Raises `RequestError`."""
+        return self._compiled(schema, tenant).copy()
+
+    def _compile(self, schema: bytes, _tenant: str) -> SchemaMask:
+        mask = SchemaMask(
+            LLMatcher(self._tokenizer, grammar_of(schema), log_level=0, limits=LIMITS)
+        )
+        mask.allowed()  # a schema that nothing satisfies fails here
+        return mask
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        tokens = TokenizerWrapper(_Tokens(self._vocabulary))
+        return LLTokenizer(tokens, eos_token=sorted(self._vocabulary.end_tokens))
+
+
+class _Tokens:
+    """A vocabulary as llguidance reads one. It allows no special token, and none that is empty."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.eos_token_id = min(vocabulary.end_tokens)
+        self.tokens = [vocabulary.spell(token_id) for token_id in range(vocabulary.size)]
+        self.special_token_ids = sorted(vocabulary.controls)
+        self._vocabulary = vocabulary
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._vocabulary.tokens_of(text.decode())
+
+
+def _refusal(cause: str) -> RequestError:
+    refusal = schemas.refusal(cause)
+    return RequestError(refusal.code, refusal.message)

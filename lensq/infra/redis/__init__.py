@@ -1,0 +1,1 @@
+"""Queues and counters in Redis. All can be rebuilt from the store."""

@@ -1,0 +1,1 @@
+"""Durable bytes under keys, in S3 or a folder."""

@@ -1,1 +1,0 @@
-"""What a job is, and its life from submit to result."""

@@ -1,1 +1,0 @@
-"""Batches: what they are, and how they are planned, run and finished."""

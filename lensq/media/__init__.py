@@ -1,0 +1,1 @@
+"""From a file to the pictures that a person would see."""

@@ -1,0 +1,1 @@
+"""How many workers each model should have."""

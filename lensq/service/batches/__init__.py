@@ -1,0 +1,1 @@
+"""A batch, from its input to its output files."""

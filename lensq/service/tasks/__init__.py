@@ -1,0 +1,1 @@
+"""Background tasks, which Celery runs."""

@@ -1,0 +1,95 @@
+"""A folder in S3 that holds a `lensq.json`, and the batches that it starts."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from lensq.data.grants import Grants, tenants_granted
+from lensq.grammar.trial import try_schema
+from lensq.infra.s3 import S3Object, S3Path
+from lensq.protocol.batch import DEFAULT_WINDOW
+from lensq.protocol.errors import JobError
+from lensq.protocol.recipe import MAX_RECIPE_BYTES, RECIPE_ERROR_NAME, RECIPE_NAME, Recipe
+from lensq.service.batches.idempotency import Call
+from lensq.service.batches.outputs import check_output, has_answer, stamp_of
+from lensq.service.batches.records import BatchInputSpec, OutputFolder, Watch
+from lensq.service.batches.service import BatchService
+from lensq.service.services import Services
+from lensq.service.watch.recipe_changes import digest_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WatchedFolder:
+    services: Services
+    tenant: str
+    recipe: Recipe
+    output: OutputFolder
+
+    @classmethod
+    def open(cls, services: Services, found: S3Object) -> Self | None:
+        """From its `lensq.json`. If that is broken, None, and a file beside it says why."""
+        report = found.path.folders()[0] / RECIPE_ERROR_NAME
+        try:
+            folder = cls._read(services, found)
+        except JobError as error:
+            log.warning("%s is not a usable recipe: %s", found.path, error.code)
+            problem = error.at(RECIPE_NAME).problem.model_dump_json(indent=2)
+            report.replace(report.head(), f"{problem}\n".encode(), {})
+            return None
+        if reported := report.head():  # files were passed over while it stood
+            folder.answer_all(reported.version)
+            report.delete()
+        return folder
+
+    @classmethod
+    def _read(cls, services: Services, found: S3Object) -> Self:
+        [tenant, *others] = tenants_granted(services.settings, found.path)
+        if others:
+            raise JobError("s3_forbidden", "a watched folder must be granted to one tenant only")
+        recipe = Recipe.read(found.path.read(MAX_RECIPE_BYTES + 1, etag=found.etag))
+        if recipe.output is None:
+            raise JobError("invalid_request", 'it needs an "output", such as "s3://bucket/answers"')
+        services.served(recipe.model)
+        try_schema(recipe)
+        services.webhooks.check(tenant, recipe.webhook_url)
+        output = OutputFolder(
+            inputs=str(found.path.folders()[0]),
+            folder=str(S3Path.parse(recipe.output) / ""),
+            watch=Watch(
+                url=str(found.path), version=found.version, digest=digest_of(services, recipe)
+            ),
+        )
+        check_output(Grants(services.settings, tenant), output)
+        return cls(services, tenant, recipe, output)
+
+    def answer_all(self, occasion: str) -> None:
+        self._start(self.output.inputs, self.output, once=occasion)
+
+    def answer(self, keys: list[str]) -> None:
+        self._start(self.output.inputs, self.output, once=None, keys=keys)
+
+    def run_file(self, found: S3Object) -> None:
+        """A .jsonl, once for each upload. It runs to its end even if the recipe changes."""
+        url, stamp = str(found.path), stamp_of(found.version, "")
+        whole = {"whole": url.removeprefix(self.output.inputs), "stamp": stamp, "watch": None}
+        if not has_answer(self.output, url, stamp):
+            self._start(url, self.output.model_copy(update=whole), f"{stamp} {self.output.folder}")
+
+    def _start(
+        self, url: str, output: OutputFolder, once: str | None, keys: list[str] | None = None
+    ) -> None:
+        """With `once`, a repeat starts nothing, even if the first batch was deleted."""
+        with suppress(JobError):
+            BatchService(self.services).open(
+                self.tenant,
+                Call(idempotency_key=once and f"\n{url} {once}"),  # no header can spell that
+                BatchInputSpec(recipe=self.recipe, keys=keys),
+                input_url=url,
+                output=output,
+                webhook_url=self.recipe.webhook_url,
+                completion_window=DEFAULT_WINDOW,
+                keep_seconds=self.services.settings.bulk_retention_seconds,
+            )

@@ -1,1 +1,0 @@
-"""Celery's tasks, and the timers that do not depend on it."""

@@ -1,0 +1,100 @@
+"""How many rows a worker takes in, so that the engine is fed and memory is bounded."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lensq.infra.processes import usable_cores
+from lensq.workers.model_choice import Loaded
+
+MIB = 2**20
+SLOW_SECONDS, MOST_SLOW = 0.5, 32
+FILE_BYTES = 512 * MIB  # of the files that are on their way, if they are as large as those before
+
+RowTask = asyncio.Task[None]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    preprocessors: int
+    ahead: int  # rows being fetched or prepared
+    rows: int  # rows in any stage
+    image_bytes: int  # no row is taken while the prepared ones hold this much
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> "Bounds":
+        """On a CPU the engine needs the cores. A GPU needs them all to keep it fed."""
+        cores, rows = usable_cores(), 2 * loaded.step_sequences
+        if loaded.device == "cpu":
+            return cls(preprocessors=1 + cores // 16, ahead=32, rows=rows, image_bytes=128 * MIB)
+        preprocessors = max(1, min(16, cores - 2))
+        return cls(preprocessors, ahead=32 + 2 * preprocessors, rows=rows, image_bytes=2048 * MIB)
+
+
+class Admission:
+    """Single jobs and bulk rows have one each, so that neither can keep the other out."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self._bounds, self._bytes, self._largest = bounds, 0, 32.0 * MIB
+        self._rows: dict[RowTask, int] = {}  # with the bytes that each holds
+        self._ahead: set[RowTask] = set()
+        self._slow: set[RowTask] = set()
+        self._changed = asyncio.Event()
+
+    async def room(self) -> int:
+        """Wait until more rows may start, and say how many."""
+        while True:
+            ahead = len(self._ahead) - min(len(self._slow), MOST_SLOW)
+            fit = int(FILE_BYTES / (self._largest + 1)) - ahead
+            room = min(self._bounds.ahead - ahead, self._bounds.rows - len(self._rows), fit)
+            if room > 0 and self._bytes < self._bounds.image_bytes:
+                return room
+            self._changed.clear()
+            await self._changed.wait()
+
+    def add(self, task: RowTask) -> RowTask:
+        self._rows[task] = 0
+        self._ahead.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    @contextmanager
+    def fetching(self) -> Iterator[None]:
+        """A row whose download is slow makes way for another."""
+
+        def make_way() -> None:
+            self._slow.add(task)
+            self._changed.set()
+
+        task = _current()
+        timer = asyncio.get_running_loop().call_later(SLOW_SECONDS, make_way)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self._slow.discard(task)
+
+    def fetched(self, size: int) -> None:
+        self._largest = max(size, 0.95 * self._largest)
+
+    def prepared(self, size: int) -> None:
+        self._rows[task := _current()] = size
+        self._bytes += size
+        self._ahead.remove(task)
+        self._changed.set()
+
+    def cancel_all(self) -> None:
+        for task in self._rows:
+            task.cancel()
+
+    def _forget(self, task: RowTask) -> None:
+        self._bytes -= self._rows.pop(task)
+        self._ahead.discard(task)
+        self._changed.set()
+
+
+def _current() -> RowTask:
+    task = asyncio.current_task()
+    assert task
+    return task

@@ -1,0 +1,1 @@
+"""The preprocessor process: it decodes images and builds prompts."""

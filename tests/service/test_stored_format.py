@@ -1,0 +1,102 @@
+"""`format_1.json` is a store with every kind of record. Never edit it; add another beside it."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from lensq.infra.settings import LOCAL_TENANT
+from lensq.protocol.batch import CreateBatchRequest
+from lensq.protocol.chat import ChatRequest
+from lensq.protocol.recipe import Recipe
+from lensq.run.answer_cache import ANSWERS, AnswerCache, CachedAnswer
+from lensq.service.batches.idempotency import Call
+from lensq.service.batches.records import BatchInputSpec
+from lensq.service.batches.service import BatchService
+from lensq.service.jobs import JobService
+from lensq.service.recovery import recover
+from lensq.service.watch.recipe_changes import digest_of
+from tests.support.batch_driver import connect, lines, settle
+
+WRITTEN_AT = 1798900000
+
+
+@pytest.fixture
+def services(tmp_path, redis_url, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: WRITTEN_AT + 60)
+    services = connect(tmp_path, redis_url)
+    for key, text in json.loads(Path(__file__).with_name("format_1.json").read_text()).items():
+        services.store.put(key, text.encode())
+    recover(services)
+    return services
+
+
+def test_its_batches_go_on_from_where_they_were(services):
+    settle(services)
+    found = {x.metadata["name"]: x for x in BatchService(services).list(LOCAL_TENANT)}
+    assert {name: (x.status, *map(len, lines(services, x))) for name, x in found.items()} == {
+        "ended": ("completed", 1, 1),
+        "running": ("completed", 2, 0),
+        "cancelling": ("cancelled", 1, 1),
+        "unplanned": ("completed", 1, 0),
+    }
+    bodies = [line["response"]["body"] for line in lines(services, found["running"])[0]]
+    assert [body["choices"][0]["message"]["content"] for body in bodies] == ["kept", "x P"]
+    order = CreateBatchRequest(
+        input_file_id=found["ended"].input_file_id, metadata={"name": "ended"}
+    )
+    assert BatchService(services).submit(LOCAL_TENANT, order, Call("key")).id == found["ended"].id
+
+
+def test_its_files_webhooks_tombstones_and_kept_answers_open(services):
+    files = list(services.files.list(LOCAL_TENANT))
+    sizes = [len(b"".join(services.files.content(LOCAL_TENANT, file.id))) for file in files]
+    assert len(files) == 6
+    assert sizes == [file.bytes for file in files]
+    [job] = JobService(services).list(LOCAL_TENANT)
+    assert job.status == "cancelled"
+    assert job.webhook.next_attempt_at == WRITTEN_AT
+    assert [task.full_id for task in services.task_queue.take("notify", 9)[0]] == [
+        f"{LOCAL_TENANT}/{job.id}"
+    ]
+    [entry] = services.store.list(ANSWERS)
+    kept = CachedAnswer.model_validate_json(services.store.get(entry.key))
+    assert kept.result.choices[0].message.content == "kept"
+
+
+def test_its_kept_answers_are_not_used_again(services):
+    kept = AnswerCache(services.store, "asked", "fp_1")
+    [entry] = services.store.list(ANSWERS)
+    assert entry.key.endswith(key := kept.key_of(b"image"))
+    assert kept.get(key) is None
+
+
+def test_a_recipe_keeps_the_digests_of_its_watched_folder_and_of_its_idempotency_key(services):
+    recipe = Recipe(prompt="P", labels=["a", "b"], max_tokens=5, output="s3://b/out")
+    assert digest_of(services, recipe) == "bcb57fe45171134a2433cac212714153"
+    source = BatchInputSpec(recipe=recipe).model_dump_json().encode()
+    assert hashlib.sha256(source).hexdigest()[:32] == "3b8f1c3f3201320e59ceb6a19c446b3d"
+
+
+@pytest.mark.parametrize(
+    ("given", "digest"),
+    [
+        ({}, "b3c0535fbc2bf15d"),
+        ({"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}, "b3c0535fbc2bf15d"),
+        (
+            {"top_p": 0.5, "top_k": -1, "max_tokens": 5, "repetition_penalty": 1.5},
+            "78d3306146e19df3",
+        ),
+        ({"labels": ["a", "b"]}, "d51557cead361721"),
+    ],
+)
+def test_a_request_keeps_the_digest_of_its_idempotency_key_and_runs_as_sent(
+    services, given, digest
+):
+    request = ChatRequest(messages=[{"role": "user", "content": "Hi"}], **given)
+    job = JobService(services).submit(LOCAL_TENANT, request, "new key")
+    header, stored = JobService(services).start(f"{LOCAL_TENANT}/{job.id}")
+    assert header.digest.startswith(digest)
+    assert stored.model_dump() == request.model_dump()

@@ -10,8 +10,8 @@ from pathlib import Path
 from lensq.cli.config import CommandError
 from lensq.cli.output import Output
 from lensq.cli.progress import Progress, StatusLine, duration, say
-from lensq.cli.spreadsheet import Columns
 from lensq.client import Batch, Client
+from lensq.data.sinks.columns import Columns
 from lensq.protocol.batch import OUTPUT_KINDS, BatchObject, RequestCounts
 from lensq.protocol.result_line import ResultLine
 
@@ -61,7 +61,7 @@ def write_results(
     ):
         results = batch.lines(output_kinds, wait, lambda _: status.update())
         columns = Columns()
-        if output.is_csv:
+        if output.sink.needs_columns:
             for result in results:
                 columns.add(result.as_answer())
                 spool.write(result.model_dump_json().encode() + b"\n")

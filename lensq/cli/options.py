@@ -8,17 +8,20 @@ import typer
 
 DtypeName = StrEnum("DtypeName", ["auto", "float32", "bfloat16", "float16"])
 QuantizeName = StrEnum("QuantizeName", ["int8", "fp8"])
-OUTPUT_SUFFIXES = ("", ".jsonl", ".ndjson", ".csv")  # none, as in /dev/stdout, is JSON Lines
 
 
 def _output_path(name: str) -> Path | None:
     """It takes the text as typed, since a `Path` drops the slash that ends a folder's name."""
+    from lensq.data.sinks.formats import sink_for
+
     if "://" in name:
         raise typer.BadParameter(f"{name} is a URL; -o takes a local file, such as answers.csv")
     if name.rpartition("/")[2] in ("", ".", "..") or Path(name).is_dir():
         raise typer.BadParameter(f"{name} is a folder; -o takes a file, such as answers.csv")
-    if (suffix := Path(name).suffix).lower() not in OUTPUT_SUFFIXES:
-        raise typer.BadParameter(f"lensq does not write {suffix}; name a .jsonl or a .csv")
+    try:
+        sink_for(name)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
     return None if name == "-" else Path(name)
 
 

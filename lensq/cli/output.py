@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import json
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -10,15 +9,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
-from lensq.cli import spreadsheet
 from lensq.cli.config import CommandError
 from lensq.cli.progress import Progress, say
-from lensq.cli.spreadsheet import Columns
+from lensq.data.sinks.columns import Columns
+from lensq.data.sinks.formats import FileSink, sink_for
 from lensq.protocol.answer_line import AnswerLine
 
-FIELDS = ["input", "text", "error", "finish_reason"]
 CHOICES = "name another output, or add --overwrite"
 
 
@@ -27,20 +25,18 @@ class Lines:
 
     def __init__(
         self,
-        open_file: Callable[[], TextIO],
+        open_file: Callable[[], tuple[IO[bytes], FileSink]],
         progress: Progress,
-        columns: Columns | None = None,
         on_new_fingerprint: Callable[[set[str]], None] = lambda _: None,
     ) -> None:
-        self._open_file, self._columns = open_file, columns
+        self._open_file = open_file
         self._on_new_fingerprint = on_new_fingerprint
         self._progress, self._lock = progress, threading.Lock()
-        self._opened: tuple[TextIO, spreadsheet.Spreadsheet | None] | None = None
+        self._opened: tuple[IO[bytes], FileSink] | None = None
 
-    def begin(self) -> tuple[TextIO, spreadsheet.Spreadsheet | None]:
+    def begin(self) -> tuple[IO[bytes], FileSink]:
         if self._opened is None:
-            file, columns = self._open_file(), self._columns
-            self._opened = file, None if columns is None else spreadsheet.Spreadsheet(file, columns)
+            self._opened = self._open_file()
         return self._opened
 
     def expect(self, rows: int) -> None:
@@ -49,15 +45,12 @@ class Lines:
 
     def write(self, line: AnswerLine, resumed: bool) -> None:
         with self._lock:
-            file, sheet = self.begin()
+            file, sink = self.begin()
             seen = self._progress.fingerprints
             if line.system_fingerprint and line.system_fingerprint not in seen:
                 self._on_new_fingerprint({*seen, line.system_fingerprint})
             with self._progress.status.hidden(file):
-                if sheet:
-                    sheet.write(line)
-                else:
-                    file.write(line.dumps() + "\n")
+                sink.write(line)
                 file.flush()
             self._progress.count(line, resumed)
 
@@ -86,8 +79,7 @@ class Output:
                     f"{path} has answers to another prompt, model or run, "
                     f"or from another version of lensq; {CHOICES}"
                 )
-            spell: Callable[[str], str] = _as_cell if self.is_csv else str
-            if inputs is not None and (lost := answered - set(map(spell, inputs))):
+            if inputs is not None and (lost := answered - set(map(self.sink.stored_name, inputs))):
                 raise CommandError(
                     f"{path} has an answer for {min(lost)}, not in this run; {CHOICES}"
                 )
@@ -98,19 +90,20 @@ class Output:
     ) -> Iterator[Lines]:
         """Once the model is known: answers that have another `fingerprint` will not come again."""
         if (path := self.path) is None:
-            yield Lines(lambda: sys.stdout, progress)
+            yield Lines(
+                lambda: (sys.stdout.buffer, self.sink(sys.stdout.buffer, columns)), progress
+            )
             return
-        encoding = spreadsheet.ENCODING if self.is_csv else "utf-8"
 
         def note(fingerprints: set[str]) -> None:
             if path.is_file() and not path.is_relative_to("/dev"):
                 _note_of(path).write_text(" ".join([self._digest, *sorted(fingerprints)]))
 
-        def replace() -> TextIO:
-            file = path.open("w", encoding=encoding, errors="backslashreplace", newline="")
-            stack.enter_context(file)
+        def replace() -> tuple[IO[bytes], FileSink]:
+            file = stack.enter_context(path.open("wb"))
             note({fingerprint} if fingerprint else set())
-            return file
+            stack.callback((sink := self.sink(file, columns)).close)
+            return file, sink
 
         with path.open("a") as lock, ExitStack() as stack:
             try:
@@ -125,23 +118,23 @@ class Output:
                 )
             if _has_content(path):
                 say(f"Replacing the earlier lines of {path}")
-            yield (lines := Lines(replace, progress, columns if self.is_csv else None, note))
+            yield (lines := Lines(replace, progress, note))
             lines.begin()
 
     def _answered(self, path: Path) -> Iterator[str]:
         if not _has_content(path):
             return
         try:
-            with path.open(encoding=spreadsheet.ENCODING, newline="") as file:
-                yield from (spreadsheet.answered_in if self.is_csv else _answered_in)(file)
+            with path.open("rb") as file:
+                yield from self.sink.answered_in(file)
         except ValueError:  # `lensq run -o *.csv` must not write over a user's table
             raise CommandError(
                 f"{path} is not an earlier output; remove it or name another"
             ) from None
 
     @property
-    def is_csv(self) -> bool:
-        return self.path is not None and self.path.suffix.lower() == ".csv"
+    def sink(self) -> type[FileSink]:
+        return sink_for(self.path or "")
 
     @property
     def _digest(self) -> str:
@@ -158,18 +151,3 @@ def _read_note(path: Path) -> list[str]:
 
 def _has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
-
-
-def _as_cell(name: str) -> str:
-    return spreadsheet.cell(name).encode(errors="backslashreplace").decode()
-
-
-def _answered_in(file: TextIO) -> Iterator[str]:
-    for text in file:
-        if not text.endswith("\n") and text.startswith('{"input": '):  # a kill cut it short
-            return
-        line = json.loads(text)
-        if not isinstance(line, dict) or list(line)[: len(FIELDS)] != FIELDS:
-            raise ValueError
-        if not line["error"]:
-            yield line["input"]

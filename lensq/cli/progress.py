@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Self, TextIO
+from typing import IO, Self
 
 from rich.console import Console
 from rich.live import Live
@@ -65,7 +65,7 @@ class StatusLine:
             say(self._standing()[2])
 
     @contextmanager
-    def hidden(self, file: TextIO) -> Iterator[None]:
+    def hidden(self, file: IO[bytes]) -> Iterator[None]:
         """Take the bar away while `file` is written, if they share the screen."""
         if shared := self._live.is_started and file.isatty():
             self._live.stop()

@@ -17,10 +17,10 @@ from lensq.cli.output import Output
 from lensq.cli.progress import Progress, say, say_skipped
 from lensq.cli.remote_run import RUNS, RemoteRun, fingerprint_of
 from lensq.cli.sample import estimate, sample_of, sample_path
-from lensq.cli.spreadsheet import Columns
 from lensq.client import Client
 from lensq.data.fetch import ImageFetcher
 from lensq.data.grants import is_s3
+from lensq.data.sinks.columns import Columns
 from lensq.data.sources.files import Finder, Input, real_path
 from lensq.data.sources.jsonl import read_rows
 from lensq.data.streams import as_stream

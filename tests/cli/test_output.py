@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lensq.cli.config import CommandError
-from lensq.cli.output import FIELDS, Output
+from lensq.cli.output import Output
 from lensq.cli.progress import Progress
-from lensq.cli.spreadsheet import Columns, Spreadsheet, answered_in
 from lensq.client import Answer
+from lensq.data.sinks.columns import Columns
+from lensq.data.sinks.csv import CsvSink
+from lensq.data.sinks.jsonl import FIRST_FIELDS
 from lensq.protocol.answer_line import AnswerLine, require_whole_json
 from lensq.protocol.errors import Problem
 from lensq.protocol.recipe import Recipe
@@ -67,14 +69,14 @@ def test_an_output_is_replaced_only_by_the_one_model_that_gave_its_answers(
 def test_a_sheet_with_only_the_first_versions_columns_is_an_earlier_output(tmp_path):
     text = "input,page,total,text,finish_reason,error\r\na,,1,x,stop,\r\nb,,,,,broken\r\n"
     (path := tmp_path / "out.csv").write_text(text, "utf-8-sig")
-    assert list(answered_in(io.StringIO(text))) == ["a"]
+    assert list(CsvSink.answered_in(io.BytesIO(text.encode()))) == ["a"]
     with pytest.raises(CommandError, match="another version of lensq"):
         Output(path, "question", False).check(["a"])
 
 
 def test_coverage_reasoning_and_the_reason_for_a_cut_reach_the_line_the_sheet_and_the_client():
     completion = answer("a")
-    assert list(AnswerLine.of("a", None, completion, False).model_dump()) == FIELDS
+    assert list(AnswerLine.of("a", None, completion, False).model_dump()) == FIRST_FIELDS
     [choice] = completion.choices
     choice.label_coverage, choice.length_reason = 0.25, "context"
     choice.message.reasoning_content = "Hm"
@@ -136,9 +138,9 @@ def test_two_runs_cannot_write_one_output(path):
 
 
 def sheet(recipe, **line):
-    file = io.StringIO(newline="")
-    Spreadsheet(file, Columns.of(Recipe(**recipe))).write(AnswerLine(**{"input": "a"} | line))
-    return next(csv.DictReader(io.StringIO(file.getvalue(), newline="")))
+    file = io.BytesIO()
+    CsvSink(file, Columns.of(Recipe(**recipe))).write(AnswerLine(**{"input": "a"} | line))
+    return next(csv.DictReader(io.StringIO(file.getvalue().decode("utf-8-sig"), newline="")))
 
 
 class Part(pydantic.BaseModel):

@@ -1,7 +1,7 @@
 # Two targets: `slim` for the API and the tasks, and `gpu` for workers.
 # .ci/check-images runs these steps without Docker, so every path stays under /opt/lensq.
 
-FROM python:3.11-slim-bookworm AS libraries
+FROM python:3.14-slim-bookworm AS libraries
 RUN useradd --uid 10001 --no-create-home --home-dir /opt/lensq/home lensq
 # For PDFs that do not embed their fonts. Workers draw pages, and the API draws their thumbnails.
 RUN apt-get update \

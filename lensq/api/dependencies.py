@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncGenerator
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import Depends, Header, Request
 from fastapi.concurrency import run_in_threadpool
@@ -23,7 +23,6 @@ QUICK_BYTES = 2**18  # parsing less takes no longer than handing it to a thread
 MAX_WAIT_SECONDS = 600
 _WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,9})', re.IGNORECASE)
 
-M = TypeVar("M", bound=BaseModel)
 IdempotencyKey = Annotated[str | None, Header(alias="Idempotency-Key", max_length=1024)]
 
 
@@ -41,7 +40,7 @@ async def _tenant(request: Request) -> str:
     return str(request.app.state.access.tenant(request))
 
 
-async def body_within(request: Request, most: int) -> AsyncGenerator[bytes, None]:
+async def body_within(request: Request, most: int) -> AsyncGenerator[bytes]:
     declared, seen = int(request.headers.get("content-length", 0)), 0
     try:
         async for piece in request.stream():
@@ -54,7 +53,7 @@ async def body_within(request: Request, most: int) -> AsyncGenerator[bytes, None
         raise JobError("invalid_request", "the request was cut off") from error
 
 
-async def _parsed(request: Request, kind: type[M], most: int) -> M:
+async def _parsed[M: BaseModel](request: Request, kind: type[M], most: int) -> M:
     body = b"".join([piece async for piece in body_within(request, most)])
     check_values(body)
     try:

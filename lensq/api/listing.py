@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Generic, Literal, Self, TypeVar
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -10,10 +10,8 @@ from lensq.protocol.batch import BatchObject
 from lensq.protocol.file import FileObject
 from lensq.protocol.job import JobObject
 
-T = TypeVar("T", JobObject, BatchObject, FileObject)
 
-
-class ListPage(BaseModel, Generic[T]):
+class ListPage[T: (JobObject, BatchObject, FileObject)](BaseModel):
     object: Literal["list"] = "list"
     data: list[T]
     first_id: str | None

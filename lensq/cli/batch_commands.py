@@ -84,7 +84,7 @@ def delete(batch_id: Id, url: Url = None, api_key: ApiKey = None) -> None:
 
 
 @contextmanager
-def _connected(url: str | None, api_key: str | None) -> Iterator["Client"]:
+def _connected(url: str | None, api_key: str | None) -> Iterator[Client]:
     with explained():
         from lensq.client import Client
 

@@ -38,7 +38,7 @@ def show_list(client: Client, limit: int, as_json: bool) -> None:
         rows = [HEADINGS, *map(_cells, states)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+            print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
 def watch(batch: Batch) -> bool:

@@ -37,7 +37,7 @@ def explained() -> Iterator[None]:
         except (*EXPLAINED, LensqError) as error:
             typer.echo(f"lensq: {_message(error)}", err=True)
             raise typer.Exit(COULD_NOT_RUN) from error
-        except (typer.Exit, typer.Abort, typer.BadParameter):
+        except typer.Exit, typer.Abort, typer.BadParameter:
             raise
         except Exception as error:
             traceback.print_exc()

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 from lensq.cli.config import CommandError
 from lensq.cli.exit import interrupt_on_kill
@@ -36,8 +35,6 @@ from lensq.run.local import LocalRun
 from lensq.service.batches.ordering import Ordering
 from lensq.service.batches.sources import s3_parts
 from lensq.workers.model_choice import Loaded, ModelChoice
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -118,7 +115,7 @@ class Run:
             run.answer(wholes, [*self._chosen(files, len(files))], title)
         return self._sum_up(progress, len(files), output)
 
-    def _chosen(self, inputs: Iterable[T], total: int) -> Iterable[T]:
+    def _chosen[T](self, inputs: Iterable[T], total: int) -> Iterable[T]:
         return sample_of(inputs, total, self.sample) if self.sample else inputs
 
     def _sum_up(self, progress: Progress, total: int, output: Output) -> int:

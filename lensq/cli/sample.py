@@ -3,14 +3,11 @@
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from lensq.cli.progress import Progress, duration
 
-T = TypeVar("T")
 
-
-def sample_of(items: Iterable[T], total: int, size: int) -> Iterator[T]:
+def sample_of[T](items: Iterable[T], total: int, size: int) -> Iterator[T]:
     """One from each of `size` equal stretches, and the same ones every time.
 
     Not every n-th, which would see only the fronts in a folder of fronts and backs.

@@ -81,7 +81,7 @@ class Batch:
         """Rows that are done are kept. It takes a few seconds to end."""
         return self._call("POST", "/cancel")
 
-    def retry(self) -> "Batch":
+    def retry(self) -> Batch:
         """A new batch of this one's failed rows."""
         made = self._connection.create(f"{self._path}/retry", None, None)
         return Batch(self._connection, BatchObject.model_validate_json(made.content), self._schema)

@@ -4,7 +4,7 @@ import binascii
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol, TypeVar
+from typing import Protocol
 from urllib.parse import unquote_to_bytes
 
 import pybase64
@@ -22,8 +22,6 @@ MAX_IMAGE_BYTES = 128 * 2**20  # all of a job's images together
 RETRY_SECONDS = (2, 8, 20)  # on top of the quick retries of boto3
 DOWNLOAD_SECONDS = 60  # for all of a job's https images together, with their retries
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-
-T = TypeVar("T")
 
 
 class UploadedFiles(Protocol):
@@ -145,7 +143,7 @@ def _outbound_explained(code: str) -> Iterator[None]:
         raise JobError(code, str(error)) from error
 
 
-def _each_image(request: ChatRequest, action: Callable[[str], T]) -> list[T]:
+def _each_image[T](request: ChatRequest, action: Callable[[str], T]) -> list[T]:
     results = []
     for number, image in enumerate(request.images()):
         try:

@@ -31,7 +31,7 @@ class SchemaMask:
     def forced(self) -> list[int]:
         return self._matcher.compute_ff_tokens()
 
-    def copy(self) -> "SchemaMask":
+    def copy(self) -> SchemaMask:
         return SchemaMask(self._matcher.deep_copy())
 
     def _check(self) -> None:

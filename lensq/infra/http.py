@@ -163,7 +163,7 @@ def _is_public(address: str) -> bool:
     numeric = str(socket.getaddrinfo(address, None, flags=socket.AI_NUMERICHOST)[0][4][0])
     try:
         ip, _ = ip_filter.get_ip_address(numeric, 0, allow_loopback=False)
-    except (ip_filter.InvalidIPAddress, socket.gaierror):  # the latter: this machine has no IPv6
+    except ip_filter.InvalidIPAddress, socket.gaierror:  # the latter: this machine has no IPv6
         return False
     return not (ip.is_reserved or getattr(ip, "is_site_local", False))
 

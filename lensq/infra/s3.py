@@ -43,14 +43,14 @@ class S3Path:
     def __str__(self) -> str:
         return f"s3://{self.bucket}/{self.key}"
 
-    def __truediv__(self, name: str) -> "S3Path":
+    def __truediv__(self, name: str) -> S3Path:
         return S3Path(self.bucket, f"{self.key.rstrip('/')}/{name}".removeprefix("/"))
 
     @property
     def name(self) -> str:
         return self.key.rpartition("/")[2]
 
-    def folders(self) -> list["S3Path"]:
+    def folders(self) -> list[S3Path]:
         """Those that hold it, nearest first. Each key ends in a slash, or is empty."""
         ends = [n + 1 for n, letter in enumerate(self.key) if letter == "/"]
         return [S3Path(self.bucket, self.key[:end]) for end in (*reversed(ends), 0)]
@@ -78,7 +78,7 @@ class S3Path:
                     raise S3RefusalError(TOO_LARGE, f"{self} has {size:,} bytes")
                 return body.read()
 
-    def head(self) -> "S3Object | None":
+    def head(self) -> S3Object | None:
         try:
             with s3() as client:
                 found = client.head_object(Bucket=self.bucket, Key=self.key)
@@ -90,14 +90,14 @@ class S3Path:
         modified = int(found["LastModified"].timestamp())
         return S3Object(self, found["ETag"], found["ContentLength"], modified, found["Metadata"])
 
-    def look(self) -> "S3Object | None":
+    def look(self) -> S3Object | None:
         """As `head`. An object that S3 will not show has no ETag, and reading it will say why."""
         try:
             return self.head()
         except S3RefusalError:
             return S3Object(self, etag="", size=0, modified=0)
 
-    def replace(self, old: "S3Object | None", data: bytes, metadata: dict[str, str]) -> bool:
+    def replace(self, old: S3Object | None, data: bytes, metadata: dict[str, str]) -> bool:
         """Write JSON, unless the object is no longer `old`."""
         condition: dict[str, Any] = {"IfMatch": old.etag} if old else {"IfNoneMatch": "*"}
         try:
@@ -124,7 +124,7 @@ class S3Path:
         with s3() as client:
             client.delete_object(Bucket=self.bucket, Key=self.key)
 
-    def list(self, after: str = "") -> Iterator["S3Object"]:
+    def list(self, after: str = "") -> Iterator[S3Object]:
         """The objects whose keys start with this one."""
         with s3() as client:
             pages = client.get_paginator("list_objects_v2")
@@ -149,7 +149,7 @@ class S3Object:
 
 
 @contextmanager
-def s3() -> Iterator["S3Client"]:
+def s3() -> Iterator[S3Client]:
     """The process's client, with boto3's errors turned into ours."""
     try:
         with _lock:  # a client is safe to share, but not to make
@@ -173,7 +173,7 @@ _PASSING = {"ExpiredToken", "RequestTimeout", "RequestTimeTooSkewed", "TokenRefr
 
 
 @cache
-def _client() -> "S3Client":
+def _client() -> S3Client:
     config = Config(
         connect_timeout=5, read_timeout=20, max_pool_connections=64, retries={"mode": "standard"}
     )

@@ -3,13 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 
-def map_ahead(action: Callable[[A], B], items: Iterable[A], ahead: int = 16) -> Iterator[B]:
+def map_ahead[A, B](action: Callable[[A], B], items: Iterable[A], ahead: int = 16) -> Iterator[B]:
     """As `map`, with up to `ahead` calls running before their results are asked for."""
     running: deque[Future[B]] = deque()
     with ThreadPoolExecutor(ahead) as threads:
@@ -21,5 +17,5 @@ def map_ahead(action: Callable[[A], B], items: Iterable[A], ahead: int = 16) -> 
             yield running.popleft().result()
 
 
-def for_each(action: Callable[[A], object], items: Iterable[A], ahead: int = 16) -> None:
+def for_each[A](action: Callable[[A], object], items: Iterable[A], ahead: int = 16) -> None:
     deque(map_ahead(action, items, ahead), maxlen=0)

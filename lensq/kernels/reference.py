@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,6 @@ Linear = Callable[[Tensor], Tensor]
 
 MIXED = 64  # inputs that are mixed before they are rounded to int8
 INT8_MOST, FP8_MOST = 127.0, 448.0
-T = TypeVar("T")
-U = TypeVar("U")
 QUICK_GELU_SLOPE = 1.702
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -38,7 +36,7 @@ class Kernels:
     quantize: str | None = None  # the one of them that a model's layers are to be loaded in
     parallelism = 1  # how many items `map_parallel` works on at once
 
-    def map_parallel(self, function: Callable[[T], U], items: list[T]) -> list[U]:
+    def map_parallel[T, U](self, function: Callable[[T], U], items: list[T]) -> list[U]:
         """`function`, which may call any of the kernels, for each of some items of equal cost."""
         return [function(item) for item in items]
 

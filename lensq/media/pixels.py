@@ -63,7 +63,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     """Not `ImageOps.exif_transpose`: that rewrites every tag, and fails on a camera's odd ones."""
     try:
         return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, struct.error):  # viewers show such a file as it is stored
+    except SyntaxError, ValueError, struct.error:  # viewers show such a file as it is stored
         return None
 
 

@@ -34,7 +34,7 @@ def main() -> None:
     try:
         while True:
             line.send_bytes(draw(*line.recv()))
-    except (EOFError, OSError):  # the API is gone
+    except EOFError, OSError:  # the API is gone
         return
 
 

@@ -35,7 +35,7 @@ class AnswerLine(BaseModel):
     length_reason: str | None = Field(default=None, exclude_if=absent)
     system_fingerprint: str | None = Field(default=None, exclude_if=absent)
     response: ChatCompletion | None = Field(default=None, exclude_if=absent)
-    pages: list["AnswerLine"] | None = Field(default=None, exclude_if=absent)
+    pages: list[AnswerLine] | None = Field(default=None, exclude_if=absent)
     usage: Usage | None = Field(default=None, exclude=True)
 
     @classmethod
@@ -59,7 +59,7 @@ class AnswerLine(BaseModel):
         )
 
     @classmethod
-    def of_document(cls, pages: list["AnswerLine"]) -> "AnswerLine":
+    def of_document(cls, pages: list[AnswerLine]) -> AnswerLine:
         """One page stands for itself. Several give their texts joined, or the first error."""
         if len(pages) == 1:
             return pages[0]

@@ -61,7 +61,7 @@ class JobError(Exception):
     def __str__(self) -> str:
         return self.message
 
-    def at(self, place: str) -> "JobError":
+    def at(self, place: str) -> JobError:
         """The same error, naming the part of the request that caused it."""
         return JobError(self.code, f"{place}: {self.message}", place)
 

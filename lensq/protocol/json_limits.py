@@ -7,7 +7,7 @@ from lensq.protocol.errors import JobError
 MAX_JSON_VALUES = 500_000
 
 
-def check_values(text: AnyStr) -> None:
+def check_values[AnyStr: (bytes, str)](text: AnyStr) -> None:
     """Marks inside strings count too: no model reads a prompt with so many."""
     if len(text) > MAX_JSON_VALUES:
         marks = (b",", b"[", b"{") if isinstance(text, bytes) else (",", "[", "{")

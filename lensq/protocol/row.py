@@ -25,6 +25,6 @@ class BatchRow(BaseModel):
         assert self.image_url is not None
         return recipe.request(self.image_url)
 
-    def refused(self, code: str, message: str) -> "BatchRow":
+    def refused(self, code: str, message: str) -> BatchRow:
         problem = Problem(code=code, message=message)
         return self.model_copy(update={"body": None, "problem": problem})

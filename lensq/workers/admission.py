@@ -23,7 +23,7 @@ class Bounds:
     image_bytes: int  # no row is taken while the prepared ones hold this much
 
     @classmethod
-    def of(cls, loaded: Loaded) -> "Bounds":
+    def of(cls, loaded: Loaded) -> Bounds:
         """On a CPU the engine needs the cores. A GPU needs them all to keep it fed."""
         cores, rows = usable_cores(), 2 * loaded.step_sequences
         if loaded.device == "cpu":

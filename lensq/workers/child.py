@@ -155,7 +155,7 @@ class Parent:
             try:
                 (length,) = _LENGTH.unpack(self._incoming.read(_LENGTH.size))
                 self._unread += pickle.loads(self._incoming.read(length))
-            except (OSError, struct.error, pickle.UnpicklingError, EOFError):
+            except OSError, struct.error, pickle.UnpicklingError, EOFError:
                 os._exit(0)  # the worker is gone
         return self._unread.popleft()
 

@@ -58,7 +58,7 @@ class PageExpander:
                 return
         except JobError as error:
             await item.commit(error.problem, None)
-        except (StoreError, OSError):  # this machine's trouble, and no fault of the row
+        except StoreError, OSError:  # this machine's trouble, and no fault of the row
             raise
         except Exception as error:
             await item.commit(unexpected(error), None)

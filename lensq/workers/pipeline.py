@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from lensq.protocol.answer_line import Outcome
 from lensq.protocol.errors import JobError, Problem
@@ -19,8 +19,6 @@ from lensq.workers.preprocessor_pool import PreprocessorPool
 from lensq.workers.row import Row
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class Work(Protocol):
@@ -45,11 +43,11 @@ class Pipeline:
         """The task ends with the commit, or with what `work` raised. Cancel it to drop the job."""
         return self.single.add(asyncio.create_task(self._run(work)))
 
-    async def fetch(self, action: Callable[[], T], bulk: bool) -> T:
+    async def fetch[T](self, action: Callable[[], T], bulk: bool) -> T:
         with (self.bulk if bulk else self.single).fetching():
             return await asyncio.get_running_loop().run_in_executor(self._fetchers, action)
 
-    def write(self, action: Callable[[], T]) -> asyncio.Future[T]:
+    def write[T](self, action: Callable[[], T]) -> asyncio.Future[T]:
         """On threads that no download can hold up."""
         return asyncio.get_running_loop().run_in_executor(self._writers, action)
 

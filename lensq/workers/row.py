@@ -22,7 +22,7 @@ class Row:
     @classmethod
     def of(
         cls, name: str, tenant: str, request: ChatRequest, images: list[bytes], bulk: bool = False
-    ) -> "Row":
+    ) -> Row:
         for image in request.images():
             image.url = ""  # a data URL would be a second copy of the image
         return cls(name, tenant, request, [*images], bulk)

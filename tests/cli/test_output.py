@@ -147,7 +147,7 @@ class Part(pydantic.BaseModel):
     text: str
     total: float
     paid: bool | None
-    parts: list["Part"]
+    parts: list[Part]
 
 
 def test_each_field_of_a_schema_or_each_label_has_a_column():

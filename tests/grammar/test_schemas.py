@@ -45,7 +45,7 @@ class Cat(BaseModel):
 
 class Dog(BaseModel):
     kind: Literal["dog"]
-    puppy: "Dog | None" = None
+    puppy: Dog | None = None
 
 
 class Record(BaseModel):

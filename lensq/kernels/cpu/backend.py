@@ -15,7 +15,7 @@ from lensq.kernels.cpu.arrays import Scratch, values, words
 from lensq.kernels.cpu.compiling import Array
 from lensq.kernels.cpu.simd import LANES, WIDE
 from lensq.kernels.layout import AttentionMetadata, Segments
-from lensq.kernels.reference import QUICK_GELU_SLOPE, Activation, Kernels, Linear, T, U
+from lensq.kernels.reference import QUICK_GELU_SLOPE, Activation, Kernels, Linear
 
 _MOST_ABREAST = 4  # a step seldom has a tile for each of more cores
 _THREAD_VALUES = 8192  # a row operation on fewer is over before another thread could start
@@ -34,7 +34,7 @@ class CpuKernels(Kernels):
         self.parallelism = self._scratch.threads if threads <= _MOST_ABREAST else 1
         self._pool = ThreadPoolExecutor(self.parallelism, "tower", self._keep_to_one_core)
 
-    def map_parallel(self, function: Callable[[T], U], items: list[T]) -> list[U]:
+    def map_parallel[T, U](self, function: Callable[[T], U], items: list[T]) -> list[U]:
         """Each on one core. That saves the waits after every kernel, for a core that is busy."""
         threads = torch.get_num_threads()
         runs = [self._pool.submit(torch.inference_mode()(function), item) for item in items]

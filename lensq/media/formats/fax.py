@@ -72,7 +72,7 @@ def decode(data: bytes, width: int, height: int, coding: Coding) -> tuple[NDArra
     with _complaints() as complaints:
         try:
             ink = imagecodecs.tiff_decode(_as_tiff(data, width, height, coding), verbose=1)
-        except (imagecodecs.TiffError, IndexError):
+        except imagecodecs.TiffError, IndexError:
             return np.zeros((height, width), bool), height
     lines = {line for line, _ in complaints}
     if coding.compression != GROUP_4:

@@ -120,7 +120,7 @@ def _with_square_pixels(tags: Tags) -> tuple[int, int]:
         width, height, across, down = height, width, down, across
     try:
         ratio = float(across or 0) / float(down or 0)
-    except (ZeroDivisionError, TypeError, ValueError):
+    except ZeroDivisionError, TypeError, ValueError:
         return width, height
     if 1.02 < ratio < 5:  # anything further apart is a mistake in the file
         return width, round(height * ratio)

@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TypeVar
 
 from lensq.infra.store.base import StoreError
 from lensq.infra.threads import map_ahead
@@ -17,8 +16,6 @@ from lensq.service.batches.sources import BatchInput
 from lensq.service.services import Services
 
 LOOK_SECONDS = 2  # how soon planning notices that its batch has ended
-
-T = TypeVar("T")
 
 
 def plan(services: Services, full_id: str) -> None:
@@ -88,7 +85,7 @@ class _Planner:
         self._chunks += sum(1 for _ in written)
         return self._chunks
 
-    def _while_open(self, items: Iterable[T]) -> Iterator[T]:
+    def _while_open[T](self, items: Iterable[T]) -> Iterator[T]:
         looked = time.monotonic()
         for item in items:
             if time.monotonic() - looked > LOOK_SECONDS:

@@ -5,7 +5,7 @@
 """
 
 import re
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -21,8 +21,6 @@ from lensq.service.records import HEADER_BYTES, full_id_of
 OPEN, ENDED, WORK = "batches/open", "batches/ended", "batches/work"
 BATCH_ID = re.compile(r"batch_[0-9a-f]{32}")
 PLAN_NAME = re.compile(r"[0-9a-f]{8}")
-
-R = TypeVar("R", bound=BaseModel)
 
 
 class Watch(BaseModel):
@@ -220,6 +218,6 @@ class BatchRecords:
             if name and PLAN_NAME.fullmatch(name):
                 self.store.clear(f"{self.folder}/{name}")
 
-    def _read(self, key: str, kind: type[R]) -> R | None:
+    def _read[R: BaseModel](self, key: str, kind: type[R]) -> R | None:
         record = self.store.get(key)
         return None if record is None else kind.model_validate_json(record)

@@ -18,7 +18,7 @@ def still_asks(services: Services, watch: Watch) -> bool | None:
             return found is not None
         try_schema(recipe := Recipe.read(path.read(MAX_RECIPE_BYTES + 1)))
         return digest_of(services, recipe) == watch.digest
-    except (JobError, S3RefusalError):
+    except JobError, S3RefusalError:
         return None
 
 

@@ -24,10 +24,11 @@ from lensq.client.client import Inputs
 from lensq.client.images import name_of
 from lensq.data.grants import is_s3
 from lensq.data.sources.files import Input
+from lensq.data.sources.formats import is_table
 from lensq.infra.store.base import Store
 from lensq.infra.threads import for_each
 from lensq.protocol.answer_line import AnswerLine, Outcome
-from lensq.protocol.batch import BatchObject, is_jsonl
+from lensq.protocol.batch import BatchObject
 from lensq.protocol.completion import ChatCompletion
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
@@ -133,7 +134,7 @@ class RemoteRun:
                 self._report.expect(-1)
                 continue
             line = result.as_answer()
-            if is_jsonl(name):
+            if is_table(name):
                 line.line = result.line
                 line.response = x if isinstance(x := result.outcome, ChatCompletion) else None
             if seen is not None:
@@ -235,7 +236,7 @@ class RemoteRun:
     def _start(self, part: str, title: str, inputs: Inputs, keys: dict[str, str]) -> _Started:
         """`keys` is complete once `inputs` have been read."""
         named = {"name": name_of(title, 0)[:TITLE_CHARACTERS]}
-        if not is_jsonl(title):
+        if not is_table(title):
             named["prompt"] = self._recipe.prompt[:TITLE_CHARACTERS]
         recipe = self._recipe.model_dump(exclude_none=True)
         batch = self._client.submit_batch(inputs, metadata=named, **recipe)

@@ -20,20 +20,16 @@ from lensq.client import Client
 from lensq.data.fetch import ImageFetcher
 from lensq.data.grants import is_s3
 from lensq.data.sinks.columns import Columns
-from lensq.data.sources.files import Finder, Input, real_path
-from lensq.data.sources.jsonl import read_rows
-from lensq.data.streams import as_stream
+from lensq.data.sources.files import Input, real_path
+from lensq.data.sources.formats import is_table, source_for
 from lensq.grammar.trial import try_schema
-from lensq.infra.s3 import S3Path
 from lensq.infra.settings import LOCAL_TENANT, Settings
 from lensq.infra.store.folder import DRAFTS, FolderStore
-from lensq.protocol.batch import is_jsonl
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.row import BatchRow
 from lensq.run.answer_cache import ANSWERS, Report
 from lensq.run.local import LocalRun
 from lensq.service.batches.ordering import Ordering
-from lensq.service.batches.sources import s3_parts
 from lensq.workers.model_choice import Loaded, ModelChoice
 
 
@@ -54,7 +50,7 @@ class Run:
             raise CommandError(f"{urls[0]} is not a file, a folder or an s3:// URL")
         if local == self.names and not any(Path(name).exists() for name in local):
             raise CommandError(f"there is no such file or folder as {local[0]}")
-        if len(self.names) > 1 and any(map(is_jsonl, self.names)):
+        if len(self.names) > 1 and any(map(is_table, self.names)):
             raise CommandError("a .jsonl must be the only input; is -o missing before the output?")
         if (
             self._is_jsonl
@@ -127,7 +123,7 @@ class Run:
 
     @property
     def _is_jsonl(self) -> bool:
-        return is_jsonl(self.names[0])
+        return is_table(self.names[0])
 
     def _output(self, unlisted: list[str]) -> Output:
         """`unlisted` are the inputs, if the files in them are not known here."""
@@ -145,10 +141,10 @@ class Run:
         own = [self.data_dir / name for name in ("", ANSWERS, DRAFTS, RUNS)]
         if self.output:
             own += Output.own_paths(self.output) + Output.own_paths(sample_path(self.output))
-        finder = Finder(own)
-        files = finder.find(names)
-        if skipped := finder.skipped:
-            say_skipped(len(skipped), skipped[0])
+        source = source_for(*names, own_paths=own)
+        files = [Input(str(row.image_url)) for row in source.rows()]
+        if source.skipped.count:
+            say_skipped(source.skipped.count, source.skipped.example)
         if not files:
             raise CommandError(f"there are no files in {', '.join(names)}")
         return files
@@ -156,10 +152,9 @@ class Run:
     def _rows(self, ordering: Ordering) -> Iterable[BatchRow]:
         """In the order that a server would plan."""
         name, uses_recipe = self.names[0], False
-        with as_stream(s3_parts(S3Path.parse(name))) if is_s3(name) else Path(name).open("rb") as x:
-            for row in read_rows(x, has_recipe=True):
-                ordering.add(row)
-                uses_recipe |= row.image_url is not None
+        for row in source_for(name).rows():
+            ordering.add(row)
+            uses_recipe |= row.image_url is not None
         if not ordering.rows:
             raise CommandError(f"there are no rows in {name}")
         if not uses_recipe and (unused := self.recipe.model_fields_set - {"max_pixels"}):

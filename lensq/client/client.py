@@ -145,9 +145,11 @@ class Client:
         if isinstance(inputs, str) and is_url(inputs):
             return {"input_file_id" if inputs.startswith("file-") else "input_url": inputs}
         if isinstance(inputs, str | os.PathLike):
-            if (path := Path(inputs)).suffix.lower() == ".jsonl":
+            from lensq.data.sources.formats import is_table  # it loads boto3
+
+            if is_table((path := Path(inputs)).name):
                 with path.open("rb") as file:
-                    return {"input_file_id": self._upload(file, "batch")}
+                    return {"input_file_id": self._upload(file, "batch", path.suffix)}
             inputs = _files_in(path, skipped)
         with tempfile.TemporaryFile() as rows:
             for place, row in enumerate(inputs):
@@ -164,23 +166,23 @@ class Client:
     def _url_of(self, image: Picture) -> str:
         return url_of(image, lambda file: self._upload(file, "vision"))
 
-    def _upload(self, content: IO[bytes], purpose: str) -> str:
+    def _upload(self, content: IO[bytes], purpose: str, suffix: str = "") -> str:
         """A try whose answer is lost leaves a spare file, until that expires."""
-        form = {"data": {"purpose": purpose}, "files": {"file": (purpose, content)}}
+        form = {"data": {"purpose": purpose}, "files": {"file": (purpose + suffix, content)}}
         return str(self._connection.call("POST", "/files", None, **form).json()["id"])
 
 
 def _files_in(path: Path, skipped: list[str]) -> list[Path]:
     """A link in the folder that leads nowhere has nothing to upload, so it is skipped too."""
-    from lensq.data.sources.files import Finder
+    from lensq.data.sources.folder import FolderSource
 
-    finder, files = Finder([]), []
-    for file in (Path(found.name) for found in finder.find([str(path)])):
+    source, files = FolderSource(path), []
+    for file in (Path(str(row.image_url)) for row in source.rows()):
         if file == path or file.exists():
             files.append(file)
         else:
             skipped.append(str(file))
-    skipped += finder.skipped
+    skipped += source.skipped_paths
     return files
 
 

@@ -1,14 +1,13 @@
 """Calls to a server. Each is safe to repeat, and is repeated through an outage."""
 
-import random
 import secrets
-import time
 from typing import IO, Any
 
 import httpx2
 from pydantic import ValidationError
 
 from lensq.client.errors import LensqError, RefusedError, UnreachableError
+from lensq.infra.retry import backoff, retry
 from lensq.protocol.errors import ErrorBody
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 15
@@ -49,26 +48,31 @@ class Connection:
         self, method: str, path: str, into: IO[bytes] | None = None, **options: Any
     ) -> httpx2.Response:
         """The body is JSON, or else is written to the file `into`."""
-        waited, pause = 0.0, FIRST_PAUSE
-        while True:
-            asked = 0
+        waited, may_retry, asked = 0.0, False, 0
+
+        def send() -> httpx2.Response:
+            nonlocal may_retry, asked
+            may_retry, asked = False, 0
             try:
                 with self.http.stream(method, path, **options) as answer:
                     self._has_answered = True
                     if answer.status_code < 500 and answer.status_code != 429:
                         return self._received(answer, into)
-                    asked = _retry_after(answer)
-                    error = self._error_in(answer, UnreachableError)
+                    may_retry, asked = True, _retry_after(answer)
+                    raise self._error_in(answer, UnreachableError)
             except httpx2.HTTPError as lost:
-                message = f"{self.url} does not answer ({str(lost) or type(lost).__name__})"
-                error = UnreachableError("unreachable", f"{message}; is `lensq up` running there?")
-                if not self._has_answered and isinstance(lost, httpx2.ConnectError):
-                    raise error from None  # more likely a wrong address than an outage
-            seconds = asked + pause * random.uniform(0.5, 1)
-            if (waited := waited + seconds) > self._retry_seconds:
-                raise error
-            time.sleep(seconds)
-            pause = min(2 * pause, LONGEST_PAUSE)
+                # A server that never answered is more likely a wrong address than an outage.
+                may_retry = self._has_answered or not isinstance(lost, httpx2.ConnectError)
+                cause = f"{self.url} does not answer ({str(lost) or type(lost).__name__})"
+                message = f"{cause}; is `lensq up` running there?"
+                raise UnreachableError("unreachable", message) from None
+
+        def within_budget(_: UnreachableError, pause: float) -> float | None:
+            nonlocal waited
+            waited += asked + pause
+            return asked + pause if may_retry and waited <= self._retry_seconds else None
+
+        return retry(send, UnreachableError, backoff(FIRST_PAUSE, LONGEST_PAUSE), within_budget)
 
     def _received(self, answer: httpx2.Response, into: IO[bytes] | None) -> httpx2.Response:
         media = answer.headers.get("content-type", "")

@@ -11,6 +11,7 @@ import pybase64
 
 from lensq.data.grants import Grants, is_s3
 from lensq.infra.http import ForbiddenError, Outbound, OutboundError, TooLargeError
+from lensq.infra.retry import retry
 from lensq.infra.s3 import TOO_LARGE, S3Path, S3RefusalError
 from lensq.infra.settings import Settings
 from lensq.infra.store.base import StoreError
@@ -86,15 +87,14 @@ class ImageFetcher:
         return b"".join(self._files.parts(self._tenant, file_id, range(parts)))
 
     def _download(self, url: str, room: int, deadline: float) -> bytes:
-        with _outbound_explained("image_unavailable"):
-            for pause in RETRY_SECONDS[:2]:
-                try:
-                    return self._outbound.get(url, room, deadline - time.monotonic())
-                except OutboundError as error:
-                    if not error.passing or time.monotonic() + pause > deadline:
-                        raise
-                    time.sleep(pause)
+        def get() -> bytes:
             return self._outbound.get(url, room, deadline - time.monotonic())
+
+        def if_in_time(error: OutboundError, pause: float) -> float | None:
+            return pause if error.passing and time.monotonic() + pause <= deadline else None
+
+        with _outbound_explained("image_unavailable"):
+            return retry(get, OutboundError, RETRY_SECONDS[:2], if_in_time)
 
 
 def is_at_hand(request: ChatRequest) -> bool:
@@ -105,8 +105,8 @@ def is_at_hand(request: ChatRequest) -> bool:
 
 def read_s3(path: S3Path, most: int, version: str | None = None) -> bytes:
     """An outage or bad credentials end in an error that the caller sees, not in endless tries."""
-    pauses = list(RETRY_SECONDS)
-    while True:
+
+    def read() -> bytes:
         try:
             return path.read(most, etag=version and version.partition(" ")[0], whole=True)
         except S3RefusalError as refusal:
@@ -115,10 +115,11 @@ def read_s3(path: S3Path, most: int, version: str | None = None) -> bytes:
             if refusal.code == "PreconditionFailed":
                 raise JobError("image_changed", f"{path} changed after it was listed") from refusal
             raise JobError("image_unavailable", f"S3 refused {path}: {refusal.code}") from refusal
-        except StoreError as error:
-            if not pauses:
-                raise JobError("image_unavailable", f"S3 failed on {path}: {error}") from error
-            time.sleep(pauses.pop(0))
+
+    try:
+        return retry(read, StoreError, RETRY_SECONDS)
+    except StoreError as error:
+        raise JobError("image_unavailable", f"S3 failed on {path}: {error}") from error
 
 
 def within_limit(data: bytes, room: int = MAX_IMAGE_BYTES) -> bytes:

@@ -4,6 +4,9 @@ import io
 from collections.abc import Iterator
 from typing import IO
 
+PART_BYTES = 8 * 2**20  # large files are stored and fetched in parts of this size
+PARTS_AHEAD = 4
+
 
 class _Joined(io.RawIOBase):
     def __init__(self, parts: Iterator[bytes]) -> None:

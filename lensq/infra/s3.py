@@ -95,7 +95,7 @@ class S3Path:
         try:
             return self.head()
         except S3RefusalError:
-            return S3Object(self, etag="", size=0, modified=0)
+            return S3Object(self)
 
     def replace(self, old: S3Object | None, data: bytes, metadata: dict[str, str]) -> bool:
         """Write JSON, unless the object is no longer `old`."""
@@ -137,9 +137,9 @@ class S3Path:
 @dataclass(frozen=True)
 class S3Object:
     path: S3Path
-    etag: str
-    size: int
-    modified: int  # Unix seconds
+    etag: str = ""
+    size: int = 0
+    modified: int = 0  # Unix seconds
     metadata: dict[str, str] = field(default_factory=dict)  # a listing has none
 
     @property

@@ -116,8 +116,6 @@ class CreateBatchRequest(BaseModel):
     def _parameters_agree(self) -> Self:
         if (self.input_file_id is None) == (self.input_url is None):
             raise ValueError("a batch needs either input_file_id or input_url")
-        if self.input_url and not (self.recipe or is_jsonl(self.input_url)):
-            raise ValueError("an input_url that is not a .jsonl needs a recipe")
         if self.recipe and len({self.webhook_url, self.recipe.webhook_url} - {None}) > 1:
             raise ValueError("the batch and its recipe differ in webhook_url; send one of them")
         return self
@@ -125,7 +123,3 @@ class CreateBatchRequest(BaseModel):
 
 def seconds_in(window: str) -> int:
     return int(window[:-1]) * UNITS[window[-1]]
-
-
-def is_jsonl(name: str) -> bool:
-    return name.lower().endswith(".jsonl")

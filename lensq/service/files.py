@@ -11,6 +11,7 @@ from typing import IO, Literal
 
 from pydantic import BaseModel
 
+from lensq.data.streams import PART_BYTES, PARTS_AHEAD
 from lensq.infra.store.base import Store, StoreError
 from lensq.infra.threads import for_each, map_ahead
 from lensq.protocol.errors import JobError
@@ -18,8 +19,6 @@ from lensq.protocol.file import FILE_ID, FileObject
 from lensq.service.records import full_id_of, full_ids_in
 
 FILES, CONTENTS = "files", "contents"
-PART_BYTES = 8 * 2**20
-PARTS_AHEAD = 4
 
 
 class StoredFile(BaseModel):

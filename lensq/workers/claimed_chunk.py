@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import threading
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from lensq.data.fetch import is_at_hand
 from lensq.infra.redis.client import redis_may_fail
+from lensq.infra.retry import retry_async
 from lensq.infra.store.base import StoreError
 from lensq.protocol.answer_line import Outcome
 from lensq.protocol.result_line import row_id
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 SEGMENT_SECONDS = 2  # the longest that a finished row waits for its neighbours
 GATHER_SECONDS = 0.4  # in a large batch, so that one run of `advance` counts many chunks
 SMALL_CHUNKS = 32
-LAST_TRIES = 5
+LAST_WRITE_PAUSES = (1, 2, 3, 4)  # waiting is far cheaper than answering the rows again
 
 
 class ClaimedChunk:
@@ -57,11 +58,8 @@ class ClaimedChunk:
             raise
         finally:
             writer.cancel()
-        for pause in range(1, LAST_TRIES):  # far cheaper than answering the rows again
-            with suppress(StoreError):
-                return await self.pipeline.write(lambda: self._write(chunk))
-            await asyncio.sleep(pause)
-        return await self.pipeline.write(lambda: self._write(chunk))
+        write = partial(self.pipeline.write, lambda: self._write(chunk))
+        return await retry_async(write, StoreError, LAST_WRITE_PAUSES)
 
     async def _write_now_and_then(self, chunk: Chunk) -> None:
         while True:

@@ -9,6 +9,7 @@ import pytest
 
 import lensq
 from lensq.client import connection
+from lensq.infra import retry
 from lensq.protocol.errors import ErrorBody
 from tests.support.http_mock import MockServer, Reply
 
@@ -33,13 +34,14 @@ def in_turn(*replies):
 
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
-    monkeypatch.setattr(connection, "time", SimpleNamespace(sleep=(pauses := []).append))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=(pauses := []).append))
     return pauses
 
 
 def test_a_job_is_sent_again_under_one_key_and_as_late_as_the_server_asks(pauses):
     busy, lost = refusal(429, "too_many_open", **{"Retry-After": 7}), []
-    with MockServer({"/v1/jobs": in_turn(lost, busy, Reply(502), accepted(JOB))}) as server:
+    broken = Reply(502, b"", {"Connection": "close"})  # the mock closes every connection
+    with MockServer({"/v1/jobs": in_turn(lost, busy, broken, accepted(JOB))}) as server:
         assert lensq.Client(server.url).submit(b"image").id == "job_1"
     assert len({(x.headers["Idempotency-Key"], x.body) for x in server.received}) == 1
     assert [seconds >= 7 for seconds in pauses] == [False, True, False]

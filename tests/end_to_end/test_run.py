@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -10,9 +9,7 @@ from typer.testing import CliRunner
 
 from lensq.cli import progress
 from lensq.cli.main import app
-from lensq.data.sources.files import Finder
 from lensq.protocol.answer_line import AnswerLine
-from lensq.protocol.errors import JobError
 from tests.support.background import in_background
 from tests.support.batch_driver import jsonl
 from tests.support.commands import Command, lensq
@@ -158,37 +155,6 @@ def test_a_run_that_cannot_start_says_why_and_spoils_no_file(tiny, tmp_path, opt
     assert earlier.read_text() == line
 
 
-def test_a_walk_ends_on_looping_links_and_passes_over_pipes(tmp_path):
-    (tmp_path / "a.png").touch()
-    (tmp_path / "loop").symlink_to(tmp_path)
-    (tmp_path / "broken.png").symlink_to("nowhere")
-    (tmp_path / "self.png").symlink_to("self.png")
-    os.mkfifo(tmp_path / "pipe")
-    finder = Finder([tmp_path / "own" / "self.png"])
-    found = finder.find([str(tmp_path), str(tmp_path / "a.png")])
-    assert [x.name for x in found] == [
-        str(tmp_path / x) for x in ("a.png", "broken.png", "self.png")
-    ]
-    assert finder.skipped == [str(tmp_path / "pipe")]
-    with pytest.raises(JobError, match="symbolic links"):
-        found[2].read()
-
-
-def test_recycle_bins_and_snapshots_are_skipped_unless_they_are_named(tmp_path, s3, bucket):
-    bins = ["$RECYCLE.BIN", "$Recycle.Bin", "RECYCLER", "#recycle", "@Recycle", "#snapshot"]
-    bins += ["@Recently-Snapshot", "~snapshot", ".Trash-1000", "System Volume Information"]
-    own = ["recycled", "snapshots", "trash"]
-    for name in bins + own:
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "a.png").touch()
-        s3.put_object(Bucket=bucket, Key=f"{name}/a.png", Body=b"")
-    for root in (tmp_path, f"s3://{bucket}"):
-        finder = Finder([])
-        assert [x.name for x in finder.find([str(root)])] == [f"{root}/{x}/a.png" for x in own]
-        assert len(finder.skipped) == len(bins)
-        assert len(Finder([]).find([f"{root}/#recycle"])) == 1
-
-
 def test_kill_stops_a_run_in_the_background_of_a_script_and_ctrl_c_does_not(tmp_path):
     for n in range(200):
         (tmp_path / f"{n}.png").write_bytes(Picture(8, 8, n).png())
@@ -202,13 +168,6 @@ def test_kill_stops_a_run_in_the_background_of_a_script_and_ctrl_c_does_not(tmp_
         run.terminate()
         assert "Traceback" not in run.communicate(timeout=20)[1]
         assert run.returncode == 130
-
-
-def test_an_s3_name_is_a_folder_or_one_object_and_never_a_look_alike(s3, bucket):
-    for key in ("in/", "in/a.png", "in/.hidden", "inner/b.png"):
-        s3.put_object(Bucket=bucket, Key=key, Body=b"")
-    found = Finder([]).find([f"s3://{bucket}/in", f"s3://{bucket}/inner/b.png"])
-    assert [x.name for x in found] == [f"s3://{bucket}/in/a.png", f"s3://{bucket}/inner/b.png"]
 
 
 def test_progress_gives_the_rate_and_time_left_of_what_the_model_answers(monkeypatch, capsys):

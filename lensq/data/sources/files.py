@@ -1,8 +1,7 @@
-"""The files that names on a command line stand for."""
+"""What listings share: which files to leave out, and how to read one that was listed."""
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,60 +42,6 @@ class Input:
         except OSError as error:
             message = f"the file cannot be read: {error.strerror}"
             raise JobError("image_unavailable", message) from error
-
-
-class Finder:
-    """Expands folders and S3 prefixes, in order of name. What it passes over is in `skipped`."""
-
-    def __init__(self, own_paths: list[Path]) -> None:
-        """`own_paths` are written by the run itself, and so are never inputs."""
-        self.skipped: list[str] = []
-        self._own = {real_path(path) for path in own_paths}
-        self._own_names = {path.name for path in self._own}
-        self._entered: set[Path] = set()
-
-    def find(self, names: list[str]) -> list[Input]:
-        found = (self._in_s3(name) if is_s3(name) else self._on_disk(Path(name)) for name in names)
-        return [Input(name) for name in dict.fromkeys(name for group in found for name in group)]
-
-    def _on_disk(self, path: Path) -> Iterator[str]:
-        try:
-            with os.scandir(path) as found:
-                entries = sorted(found, key=lambda entry: entry.name)
-        except OSError:  # a file; or else reading it will say what is wrong
-            yield str(path)
-            return
-        if real_path(path) in self._entered:  # links can lead in a circle
-            return
-        self._entered.add(real_path(path))
-        for entry in entries:
-            child = path / entry.name
-            if entry.name in self._own_names and real_path(child) in self._own:
-                continue
-            try:
-                is_folder = entry.is_dir()
-                is_special = not (is_folder or entry.is_file()) and child.exists()
-            except OSError:  # such as a link to itself; reading it will say what is wrong
-                is_folder = is_special = False
-            if is_special or is_clutter(entry.name):  # a pipe would hang
-                self.skipped.append(str(child))
-            elif is_folder:
-                yield from self._on_disk(child)
-            else:
-                yield str(child)
-
-    def _in_s3(self, url: str) -> Iterator[str]:
-        """A folder's objects if there are any; or else the one object of that name."""
-        folder, empty = S3Path.parse(url) / "", True
-        for entry in folder.list():
-            empty = False
-            name = str(entry.path)
-            if is_clutter(entry.path.key.removeprefix(folder.key)):
-                self.skipped.append(name)
-            elif not name.endswith("/"):
-                yield name
-        if empty and S3Path.parse(url).key.rpartition("/")[2]:
-            yield url
 
 
 def real_path(path: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The rows of a batch, and how they are read from a JSON Lines file."""
+"""The rows of a JSON Lines file."""
 
 import io
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from typing import IO, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from lensq.data.sources.base import OpenFile
+from lensq.protocol.batch import Skipped
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError, describe
 from lensq.protocol.json_limits import check_values
@@ -36,6 +38,16 @@ class _Line(_Named):
         if self.body and (self.body.stream or self.body.webhook_url):
             raise ValueError("a row of a batch can have neither stream nor webhook_url")
         return self
+
+
+class JsonlSource:
+    def __init__(self, open_file: OpenFile, has_recipe: bool) -> None:
+        self.skipped = Skipped(count=0, example=None)
+        self._open, self._has_recipe = open_file, has_recipe
+
+    def rows(self) -> Iterator[BatchRow]:
+        with self._open() as file:
+            yield from read_rows(file, self._has_recipe)
 
 
 def read_rows(file: IO[bytes], has_recipe: bool) -> Iterator[BatchRow]:

@@ -60,8 +60,8 @@ class _Planner:
             rows=ordering.rows,
             chunks=self._chunks,
             refused=refused,
-            skipped=given.skipped,
-            skipped_example=given.skipped_example,
+            skipped=given.skipped.count,
+            skipped_example=given.skipped.example,
         )
 
     def _of_one_model(self, row: BatchRow, given: BatchInput) -> BatchRow:

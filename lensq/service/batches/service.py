@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from lensq.data.grants import Grants
+from lensq.data.sources.formats import is_table
 from lensq.grammar.trial import try_schema
 from lensq.infra.redis.client import redis_may_fail
 from lensq.infra.s3 import S3Path
@@ -16,7 +17,6 @@ from lensq.protocol.batch import (
     BatchObject,
     CreateBatchRequest,
     OutputKind,
-    is_jsonl,
     seconds_in,
 )
 from lensq.protocol.errors import JobError
@@ -53,6 +53,8 @@ class BatchService:
 
     def submit(self, tenant: str, order: CreateBatchRequest, call: Call) -> BatchObject:
         services, recipe, output = self._services, order.recipe, None
+        if order.input_url and not (recipe or is_table(order.input_url)):
+            raise JobError("invalid_request", "an input_url that is not a .jsonl needs a recipe")
         grants = Grants(services.settings, tenant)
         if order.input_file_id is not None:
             services.files.get(tenant, order.input_file_id)
@@ -276,6 +278,6 @@ def _output_for(order: CreateBatchRequest, output: str) -> OutputFolder:
     if not order.input_url:
         raise JobError("invalid_request", "recipe.output needs an input_url", "recipe.output")
     path, folder = S3Path.parse(order.input_url), str(S3Path.parse(output) / "")
-    if is_jsonl(path.key):
+    if is_table(path.key):
         return OutputFolder(inputs=str(path.folders()[0]), folder=folder, whole=path.name)
     return OutputFolder(inputs=str(path / ""), folder=folder)

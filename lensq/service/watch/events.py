@@ -12,12 +12,12 @@ from functools import lru_cache
 
 from lensq.data.grants import tenants_granted
 from lensq.data.sources.files import in_recycle_bin, is_clutter
+from lensq.data.sources.formats import is_table
 from lensq.infra.s3 import S3Object, S3Path
 from lensq.infra.s3_events import S3Events
 from lensq.infra.settings import Settings
 from lensq.infra.store.base import StoreError
 from lensq.infra.threads import map_ahead
-from lensq.protocol.batch import is_jsonl
 from lensq.protocol.recipe import RECIPE_NAME, Recipe
 from lensq.service.batches.outputs import has_answer, stamp_of
 from lensq.service.batches.records import BatchHeader
@@ -74,9 +74,9 @@ def _start_work(folder: WatchedFolder, recipe: S3Object, paths: list[S3Path]) ->
         folder.answer_all(recipe.version)
     for path in paths:
         name = str(path).removeprefix(folder.output.inputs)
-        if is_jsonl(name) and not is_clutter(name) and (found := path.look()):
+        if is_table(name) and not is_clutter(name) and (found := path.look()):
             folder.run_file(found)
-    if keys := [x.key for x in paths if _may_be_input(x) and not is_jsonl(x.key)]:
+    if keys := [x.key for x in paths if _may_be_input(x) and not is_table(x.key)]:
         folder.answer(keys)
 
 
@@ -92,7 +92,7 @@ def unanswered(
         url, nearest = str(found.path), _may_be_input(found.path) and recipes.above(found.path)
         if not nearest or str(nearest.path) != watch.url:
             return None
-        if is_jsonl(url):
+        if is_table(url):
             WatchedFolder(services, header.tenant, recipe, output).run_file(found)
             return None
         if has_answer(output, url, stamp_of(found.version, watch.digest)):

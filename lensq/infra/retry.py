@@ -1,0 +1,45 @@
+"""Call something again after a failure that may pass."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+
+
+def retry[T, E: Exception](
+    action: Callable[[], T],
+    on: type[E],
+    pauses: Iterable[float],
+    adjust: Callable[[E, float], float | None] = lambda _, pause: pause,
+) -> T:
+    """Try once, and again after each of `pauses`, in seconds. The last error is raised.
+
+    `adjust` gets the error and the planned pause. It returns the pause to take, or None to give up.
+    """
+    for planned in pauses:
+        try:
+            return action()
+        except on as error:
+            if (pause := adjust(error, planned)) is None:
+                raise
+        time.sleep(pause)
+    return action()
+
+
+async def retry_async[T](
+    action: Callable[[], Awaitable[T]], on: type[Exception], pauses: Iterable[float]
+) -> T:
+    """As `retry`, without blocking the event loop."""
+    for pause in pauses:
+        try:
+            return await action()
+        except on:
+            await asyncio.sleep(pause)
+    return await action()
+
+
+def backoff(first: float, longest: float) -> Iterator[float]:
+    """Endless pauses that double up to `longest`, each shortened at random by up to half."""
+    while True:
+        yield first * random.uniform(0.5, 1)
+        first = min(2 * first, longest)

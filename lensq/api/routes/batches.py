@@ -37,7 +37,7 @@ def get(services: AppServices, tenant: Caller, batch_id: str) -> BatchObject:
     return BatchService(services).get(tenant, batch_id)
 
 
-@router.get("/{batch_id}/{half}", response_class=StreamingResponse)
+@router.get("/{batch_id}/{output_kind}", response_class=StreamingResponse)
 def finished_rows(
     services: AppServices,
     tenant: Caller,

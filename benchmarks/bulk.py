@@ -21,7 +21,7 @@ from PIL import Image
 from benchmarks.instant_service import Service, instant_service
 
 CALLERS = 32
-PROCESSES = ("engine_main", "preparer_main", "benchmarks.instant", "api", "tasks", "redis")
+PROCESSES = ("engine_process", "preprocess", "benchmarks.instant", "api", "tasks", "redis")
 
 
 def request(number: int) -> dict[str, Any]:

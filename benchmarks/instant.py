@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
@@ -34,7 +35,17 @@ from lensq.workers.preprocess.tasks import serve
 STEP_SEQUENCES = 64
 
 
-def _build(messages: Iterable[Message], _label_list: str, /, **_: object) -> Prompt:
+@cache
+def _tiled_prompt(tiles: int) -> Prompt:
+    pixels = [np.full((512, 512, 3), n, np.uint8) for n in range(tiles)]
+    spans = (ImageSpan(64 * n, 64, x, bytes([n] * 32)) for n, x in enumerate(pixels))
+    return Prompt([0] * (64 * tiles + 80), tuple(spans))
+
+
+def _build(messages: Iterable[Message], _label_list: str, /, tiles: int = 0, **_: object) -> Prompt:
+    """`chat_template_kwargs={"tiles": 13}` asks for a prompt as large as SmolVLM's for a photo."""
+    if tiles:
+        return _tiled_prompt(tiles)
     pictures = list[ImagePart]()
     for part in (part for message in messages for part in message.parts):
         if not isinstance(part, str):
@@ -62,22 +73,25 @@ def run_engine(parent: Parent, choice: ModelChoice) -> None:
 
 
 def _answer(request: Request) -> RequestOutput:
+    for span in request.prompt.spans:
+        span.pixels.max()  # an encoder reads every pixel
     sizes = [f"{span.pixels.shape[1]}x{span.pixels.shape[0]}" for span in request.prompt.spans]
     text = " ".join([*sizes, secrets.token_hex(8)])
     return RequestOutput(request.id, text, "stop", request.prompt.token_ids, [0] * 16, 0, None)
 
 
-def _in_place_of(module: str) -> list[str]:
-    return python_module("benchmarks.instant", module)
+def replace_children() -> None:
+    """From now on, workers in this process start instant children."""
+    child.command_for = lambda module: python_module("benchmarks.instant", module)
 
 
 def main() -> None:
     if len(sys.argv) == 1:
-        child.command_for = _in_place_of
+        replace_children()
         return run_worker(None, "auto", "auto")
     parent = Parent()
     choice = parent.receive()
-    if sys.argv[1].endswith("engine_main"):
+    if sys.argv[1].endswith("engine_process.main"):
         return run_engine(parent, choice)
     return serve(parent, _build)
 

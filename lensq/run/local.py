@@ -15,9 +15,7 @@ from lensq.protocol.recipe import Recipe
 from lensq.protocol.row import BatchRow
 from lensq.run.answer_cache import AnswerCache, Report
 from lensq.workers.model_choice import Loaded, ModelChoice
-from lensq.workers.page_expander import PageExpander
-from lensq.workers.pipeline import Pipeline, open_pipeline
-from lensq.workers.row import Row
+from lensq.workers.pipeline import Pipeline, Row, open_pipeline
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class LocalRun:
             cache = AnswerCache(self.store, self.recipe.question, pipeline.loaded.fingerprint)
             report = on_loaded(pipeline.loaded)
             items = (_Item(self, pipeline, cache, report, given) for given in inputs)
-            await PageExpander(pipeline).feed(items, group)
+            await pipeline.feed(items, group)
 
 
 @dataclass

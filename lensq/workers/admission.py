@@ -84,12 +84,16 @@ class Admission:
         self._ahead.remove(task)
         self._changed.set()
 
+    def release(self) -> None:
+        """Stop counting the current task as a row."""
+        self._forget(_current())
+
     def cancel_all(self) -> None:
         for task in self._rows:
             task.cancel()
 
     def _forget(self, task: RowTask) -> None:
-        self._bytes -= self._rows.pop(task)
+        self._bytes -= self._rows.pop(task, 0)
         self._ahead.discard(task)
         self._changed.set()
 

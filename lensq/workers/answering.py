@@ -4,7 +4,6 @@ import itertools
 import pickle
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -13,16 +12,11 @@ from lensq.protocol.completion import ChatCompletion, StreamDelta
 from lensq.protocol.errors import Problem
 from lensq.protocol.format_hint import label_hint_for
 from lensq.workers.engine_client import EngineClient
-from lensq.workers.row import Row
+from lensq.workers.pipeline import Row
 from lensq.workers.schema_request import SchemaRequest
 from lensq.workers.translate import completion_of, sampling_of, stream_delta_of
 
 _serials = itertools.count()
-
-
-@dataclass(frozen=True, kw_only=True)
-class StreamedRow(Row):
-    publish: Callable[[str], None]  # must not block
 
 
 class _Unopened:
@@ -39,8 +33,8 @@ async def answer(
     engine: EngineClient, model: str, row: Row, pickled: bytes
 ) -> ChatCompletion | Problem:
     fingerprint, listener = engine.loaded.result().fingerprint, None
-    if isinstance(row, StreamedRow):
-        listener = partial(_tell, row, secrets.token_hex(8), fingerprint)
+    if row.publish:
+        listener = partial(_tell, row.publish, secrets.token_hex(8), fingerprint)
     schema, labels = row.request.schema_text(), tuple(row.request.labels or ())
     kind = partial(SchemaRequest, schema=schema) if schema else Request
     serial, sampling = str(next(_serials)), sampling_of(row.request)
@@ -53,6 +47,6 @@ async def answer(
     return completion_of(outcome, row.request, row.id, model, fingerprint)
 
 
-def _tell(row: StreamedRow, attempt: str, fingerprint: str, delta: Delta) -> None:
+def _tell(publish: Callable[[str], None], attempt: str, fingerprint: str, delta: Delta) -> None:
     piece = StreamDelta(**dict(stream_delta_of(delta, attempt)), system_fingerprint=fingerprint)
-    row.publish(piece.model_dump_json())
+    publish(piece.model_dump_json())

@@ -16,9 +16,7 @@ from lensq.protocol.row import BatchRow
 from lensq.service.batches.chunks import Chunk, ChunkKey, RowResult
 from lensq.service.batches.records import BatchHeader, BatchRecords
 from lensq.service.services import Services
-from lensq.workers.page_expander import PageExpander
-from lensq.workers.pipeline import Pipeline
-from lensq.workers.row import Row
+from lensq.workers.pipeline import Pipeline, Row
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +36,20 @@ class ClaimedChunk:
         self._services, self._batch = services, BatchRecords(services.store, self.key.batch)
         self._writing, self._written = threading.Lock(), 0
 
-    def start(self, expander: PageExpander) -> asyncio.Task[None]:
+    def start(self) -> asyncio.Task[None]:
         """However it ends, finished rows are written. Unless all are, the claim lapses."""
-        task = asyncio.create_task(self._run(expander))
+        task = asyncio.create_task(self._run())
         task.add_done_callback(lambda _: self.all_started.set())
         return task
 
-    async def _run(self, expander: PageExpander) -> None:
+    async def _run(self) -> None:
         if (chunk := await self.pipeline.write(self._load)) is None or chunk.is_done:
             return None
-        items = [_Item(self, chunk, row) for row in chunk.rows if chunk.missing(row)]
+        items = [_ChunkRow(self, chunk, row) for row in chunk.rows if chunk.missing(row)]
         writer = asyncio.create_task(self._write_now_and_then(chunk))
         try:
             async with asyncio.TaskGroup() as rows:
-                await expander.feed(items, rows)
+                await self.pipeline.feed(items, rows)
                 self.all_started.set()
         except BaseException:
             await asyncio.shield(self.pipeline.write(lambda: self._write_if_open(chunk)))
@@ -95,7 +93,7 @@ class ClaimedChunk:
 
 
 @dataclass
-class _Item:
+class _ChunkRow:
     claim: ClaimedChunk
     chunk: Chunk
     row: BatchRow

@@ -1,21 +1,38 @@
-"""A single job that this worker holds."""
+"""A single job that this worker holds, as a `WorkItem`."""
 
+from dataclasses import replace
 from functools import partial
 
 from lensq.infra.redis.token_stream import publisher_for
-from lensq.protocol.completion import ChatCompletion
-from lensq.protocol.errors import Problem
+from lensq.infra.store.base import StoreError
+from lensq.protocol.answer_line import Outcome
 from lensq.service.jobs import JobService
+from lensq.service.records import JobHeader
 from lensq.service.services import Services
-from lensq.workers.answering import StreamedRow
-from lensq.workers.row import Row
+from lensq.workers.pipeline import Pipeline, Row
 
 
 class ClaimedJob:
-    def __init__(self, services: Services, full_id: str) -> None:
-        self._services, self._full_id = services, full_id
+    by_page = False
 
-    def fetch(self) -> Row | None:
+    def __init__(self, services: Services, full_id: str, pipeline: Pipeline) -> None:
+        self._services, self._full_id, self._pipeline = services, full_id, pipeline
+        self._header: JobHeader | None = None
+
+    async def fetch(self) -> Row | None:
+        return await self._pipeline.fetch(self._fetch, bulk=False)
+
+    async def pages_to_do(self, count: int) -> list[int]:
+        raise NotImplementedError("a job sees all of a document's pages at once")
+
+    async def commit(self, outcome: Outcome, page: int | None) -> None:
+        if self._header is None:  # a worker of a later release may be able to read it
+            raise StoreError("the job's record could not be read")
+        await self._pipeline.write(
+            partial(JobService(self._services).commit, self._header, outcome)
+        )
+
+    def _fetch(self) -> Row | None:
         if (started := JobService(self._services).start(self._full_id)) is None:
             return None
         self._header, request = started
@@ -23,8 +40,5 @@ class ClaimedJob:
         row = Row.of(job_id, tenant, request, self._services.fetcher(tenant).fetch(request))
         if not request.stream:
             return row
-        publish = partial(publisher_for(str(self._services.settings.redis_url)).send, self._full_id)
-        return StreamedRow(job_id, tenant, request, row.images, publish=publish)
-
-    def commit(self, outcome: ChatCompletion | Problem) -> None:
-        JobService(self._services).commit(self._header, outcome)
+        publisher = publisher_for(str(self._services.settings.redis_url))
+        return replace(row, publish=partial(publisher.send, self._full_id))

@@ -1,6 +1,5 @@
 """One request on its way through a worker, with its images at hand."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from lensq.media.source import ImageSource
@@ -9,23 +8,6 @@ from lensq.protocol.format_hint import hint_for, label_hint_for, with_hint
 
 Part = str | tuple[ImageSource, Detail, int | None]  # a text; or an image, and its max_pixels
 Turn = tuple[Literal["system", "user", "assistant"], list[Part], str | None]  # and its reasoning
-
-
-@dataclass(frozen=True)
-class Row:
-    id: str
-    tenant: str
-    request: ChatRequest
-    images: list[ImageSource]
-    bulk: bool = False
-
-    @classmethod
-    def of(
-        cls, name: str, tenant: str, request: ChatRequest, images: list[bytes], bulk: bool = False
-    ) -> Row:
-        for image in request.images():
-            image.url = ""  # a data URL would be a second copy of the image
-        return cls(name, tenant, request, [*images], bulk)
 
 
 def turns_of(request: ChatRequest, images: list[ImageSource]) -> list[Turn]:

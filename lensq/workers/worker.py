@@ -16,7 +16,6 @@ from lensq.workers.claimed_chunk import ClaimedChunk
 from lensq.workers.claimed_job import ClaimedJob
 from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import ModelChoice
-from lensq.workers.page_expander import PageExpander
 from lensq.workers.pipeline import Pipeline, open_pipeline
 
 log = logging.getLogger(__name__)
@@ -56,17 +55,17 @@ class Worker:
     async def _pull_jobs(self) -> None:
         while True:
             for full_id in await self._claim(await self._pipeline.single.room(), "jobs"):
-                self._hold(full_id, self._pipeline.start(ClaimedJob(self._services, full_id)))
+                job = ClaimedJob(self._services, full_id, self._pipeline)
+                self._hold(full_id, self._pipeline.start(job))
 
     async def _pull_chunks(self) -> None:
         """The next chunk is claimed once every row of the last has started."""
-        expander = PageExpander(self._pipeline)
         while True:
-            await expander.room()
+            await self._pipeline.bulk_room()
             full_ids = await self._claim(1, "batches", "watched")
             chunks = [ClaimedChunk(self._services, full_id, self._pipeline) for full_id in full_ids]
             for chunk in chunks:
-                self._hold(chunk.key.full_id, chunk.start(expander))
+                self._hold(chunk.key.full_id, chunk.start())
             for chunk in chunks:
                 await chunk.all_started.wait()
 

@@ -53,10 +53,10 @@ class Faults:
         os.kill(pid, signal.SIGCONT)
 
     def kill_engine(self):
-        self._kill_child("engine_main")
+        self._kill_child("engine_process.main")
 
     def kill_preparer(self):
-        self._kill_child("preparer_main")
+        self._kill_child("preprocess.main")
 
     def kill_api(self):
         self.service.start("api")

@@ -5,7 +5,7 @@ from pathlib import Path
 IN_EVERY_PYTHON = """import sys
 if "run" in sys.orig_argv[2:4] and "--url" not in sys.orig_argv:
     from benchmarks import instant
-    instant.child.command_for = instant._in_place_of
+    instant.replace_children()
 """
 
 

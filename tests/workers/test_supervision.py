@@ -14,8 +14,7 @@ from lensq.protocol.recipe import Recipe
 from lensq.workers import child, engine_client, preprocessor_pool
 from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import ModelChoice
-from lensq.workers.pipeline import open_pipeline
-from lensq.workers.row import Row
+from lensq.workers.pipeline import Row, open_pipeline
 from tests.support.samples import TOKENS, Picture, ask, reference
 from tests.support.waiting import alive, eventually
 
@@ -131,15 +130,17 @@ def test_a_preparer_that_died_while_idle_costs_the_next_job_nothing(starts, monk
 
 
 class Kept:
+    by_page = False
+
     def __init__(self, picture, tokens=TOKENS):
         self.picture, self.tokens, self.outcome = picture, tokens, None
 
-    def fetch(self):
+    async def fetch(self):
         request = Recipe(prompt="Hi", detail="low", max_tokens=self.tokens).request("")
         request.ignore_eos = request.return_token_ids = True
         return Row("id", "tenant", request, [self.picture.png()])
 
-    def commit(self, outcome):
+    async def commit(self, outcome, page):
         self.outcome = outcome
 
 

@@ -13,6 +13,7 @@ from lensq.protocol.errors import JobError
 MAX_PAGES = 10_000
 MAX_PIXELS = 210_000_000  # above a 200-megapixel phone camera
 MAX_SIDE = 65_535
+BUFFER_BYTES = 8192  # with Python's 128 KiB, seeking through a TIFF's page headers reads it all
 
 Image.MAX_IMAGE_PIXELS = None  # `check_size` applies our limits, with a message that states them
 
@@ -26,7 +27,7 @@ class Document:
 
 
 def opened(file: ImageBytes) -> BinaryIO:
-    return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+    return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb", BUFFER_BYTES)
 
 
 def check_size(width: int, height: int) -> None:

@@ -5,7 +5,7 @@ FROM python:3.14-slim-bookworm AS libraries
 RUN useradd --uid 10001 --no-create-home --home-dir /opt/lensq/home lensq
 # For PDFs that do not embed their fonts. Workers draw pages, and the API draws their thumbnails.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends fonts-noto-core fonts-noto-cjk \
+ && apt-get install --yes --no-install-recommends fonts-liberation fonts-dejavu fonts-noto-core fonts-noto-cjk \
  && apt-get clean
 ENV PATH=/opt/lensq/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 WORKDIR /opt/lensq/source

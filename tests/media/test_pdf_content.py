@@ -2,11 +2,13 @@
 
 import io
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from lensq.media.formats import pdf_system_fonts
 from lensq.media.images import pictures_of
 from lensq.protocol.errors import JobError
 from tests.support.documents import open_image, pdf_of, stream, typed_page
@@ -171,6 +173,50 @@ def test_a_fax_in_a_coding_that_only_pdf_has_is_not_taken_for_a_damaged_one(bits
     assert ink(page) > 0.99
 
 
+INDEXED = (
+    f"/ColorSpace [/Indexed /DeviceRGB 15 <{bytes(range(0, 240, 5)).hex()}>] /BitsPerComponent 4"
+)
+
+
+def stripes(rows, flat_from):
+    """Rows of 64 pixels at 4 bits each."""
+    return b"".join(bytes([17 * (min(row, flat_from) % 16)]) * 32 for row in range(rows))
+
+
+@pytest.mark.parametrize(("flat_from", "spare"), [(10, 16), (58, 16), (58, 200)])
+def test_spare_bytes_after_an_image_do_no_harm(flat_from, spare):
+    exact, padded = (
+        [*pictures_of(scan(stripes(64, flat_from) + bytes(n), (64, 64), INDEXED, ""))][1]
+        for n in (0, spare)
+    )
+    assert padded == exact
+
+
+@pytest.mark.parametrize("rows", [10, 24, 40, 60])
+def test_a_4_bit_image_that_is_cut_short_fails_its_page(rows):
+    with pytest.raises(JobError, match="cannot be decoded"):
+        list(pictures_of(scan(stripes(rows, rows), (64, 64), INDEXED, "")))
+
+
+def test_a_small_image_may_lack_one_row_and_no_more():
+    row = bytes(30 * 3)
+    _, page = pictures_of(scan(row * 29, (30, 30), RGB, ""))
+    assert ink(page) > 0.9
+    with pytest.raises(JobError, match="cannot be decoded"):
+        list(pictures_of(scan(row * 28, (30, 30), RGB, "")))
+
+
+@pytest.mark.parametrize(("size", "entries"), [((0, 0), RGB), ((1, 1), "/ImageMask true")])
+def test_an_empty_spacer_image_does_not_fail_its_page(size, entries):
+    assert len(list(pictures_of(scan(b"", size, entries, "")))) == 2
+
+
+@pytest.fixture
+def no_fonts(monkeypatch):
+    """The other tests need Debian's fonts-dejavu-core."""
+    monkeypatch.setattr(pdf_system_fonts, "FOLDERS", ())
+
+
 THAI = "/Subtype /Type1 /BaseFont /AbsentSans /Encoding << /Differences [65 /uni0E01] >>"
 
 
@@ -187,7 +233,7 @@ def text(place="10 20", mode=0):
 @pytest.mark.parametrize(
     "content", [text(), f"{DRAW_IMAGE} {text()}"], ids=["alone", "over an image"]
 )
-def test_text_that_would_be_blank_fails_its_page_and_names_the_font(content):
+def test_text_that_would_be_blank_fails_its_page_and_names_the_font(content, no_fonts):
     with pytest.raises(JobError, match=r"^page 1: the font AbsentSans is not in the PDF"):
         open_image(with_text(THAI, content))
 
@@ -197,10 +243,106 @@ def test_text_that_would_be_blank_fails_its_page_and_names_the_font(content):
     [f"{DRAW_IMAGE} {text(mode=3)}", f"{text()} {DRAW_IMAGE}", f"{DRAW_IMAGE} {text('200 20')}"],
     ids=["invisible", "under a scan", "off the page"],
 )
-def test_text_that_nobody_would_see_needs_no_font(content):
+def test_text_that_nobody_would_see_needs_no_font(content, no_fonts):
     assert open_image(with_text(THAI, content)) == open_image(with_text(THAI, DRAW_IMAGE))
 
 
 def test_latin_text_in_a_missing_font_is_drawn_in_a_substitute():
     font = "/Subtype /Type1 /BaseFont /AbsentSans /Encoding /WinAnsiEncoding"
     assert ink(open_image(with_text(font, text()))) > 0.01
+
+
+def written(words, name="Arial", kind="TrueType", around="{}"):
+    """A page with `words` in a font that is not embedded."""
+    others = [x for x in dict.fromkeys(words) if not x.isascii()]
+    codes = bytes(128 + others.index(x) if x in others else ord(x) for x in words)
+    names = " ".join(f"/uni{ord(x):04X}" for x in others)
+    encoding = f"<< /BaseEncoding /WinAnsiEncoding /Differences [128 {names}] >>"
+    font = f"/Subtype /{kind} /BaseFont /{name} /Encoding {encoding}"
+    return with_text(font, around.format(f"BT /F 8 Tf 2 30 Td <{codes.hex()}> Tj ET"))
+
+
+@pytest.mark.parametrize("kind", ["Type1", "TrueType"])
+@pytest.mark.parametrize(
+    "name", ["Arial", "ArialMT", "Arial-BoldMT", "ArialNarrow", "Helvetica", "Times", "DejaVuSans"]
+)
+@pytest.mark.parametrize("words", ["řčů", "Жщд", "₹≤≥"])
+def test_characters_that_pdfiums_own_fonts_lack_are_drawn_in_an_installed_font(words, name, kind):
+    pages = [open_image(written(x, name, kind)) for x in words]
+    assert min(map(ink, pages)) > 0
+    assert len({page.tobytes() for page in pages}) == len(words)  # so none is a placeholder box
+
+
+@pytest.mark.parametrize("descriptor", ["", "/FontDescriptor << /Flags 32 >>"])
+def test_a_truetype_fonts_encoding_picks_the_same_letters_as_a_type_1_fonts(descriptor):
+    truetype, type_1 = (written("Жř₹", f"Arial {descriptor}", x) for x in ("TrueType", "Type1"))
+    assert open_image(truetype) == open_image(type_1)
+
+
+def test_a_symbol_that_no_font_has_fails_its_page(no_fonts):
+    with pytest.raises(JobError, match=r"^page 1: the font Arial .* lacks U\+20B9"):
+        open_image(written("Total ₹ 500, ≤ 3 mg"))
+
+
+def test_a_substitute_for_one_page_changes_no_later_page():
+    before = open_image(written("Total"))
+    open_image(written("Total ₹"))
+    assert open_image(written("Total")) == before
+
+
+def test_the_glyphs_are_checked_and_not_their_actual_text(no_fonts):
+    cyrillic, latin = (f"/Span << /ActualText {x} >> BDC {{}} EMC" for x in ("<FEFF0416>", "(Zh)"))
+    assert open_image(written("Zh", around=cyrillic)) == open_image(written("Zh"))
+    with pytest.raises(JobError, match=r"lacks U\+0416"):
+        open_image(written("Ж", around=latin))
+
+
+def test_glyph_numbers_of_a_missing_font_are_not_drawn_as_another_fonts_letters():
+    to_unicode = stream("3 beginbfchar <0001> <0416> <0002> <0443> <0003> <043A> endbfchar")
+    glyph_numbers = stream("0000024002650264>", "/Filter /ASCIIHexDecode")
+    inner = "/Subtype /CIDFontType2 /BaseFont /Arial /CIDToGIDMap 5 0 R"
+    font = (
+        f"/Subtype /Type0 /Encoding /Identity-H /ToUnicode 4 0 R /DescendantFonts [<< {inner} >>]"
+    )
+    file = pdf_of(
+        f"/Resources << /Font << /F << /Type /Font {font} >> >> >>",
+        content="BT /F 20 Tf 10 20 Td <000100020003> Tj ET",
+        objects=[to_unicode, glyph_numbers],
+    )
+    with pytest.raises(JobError, match="the font Arial is not in the PDF"):
+        open_image(file)
+
+
+def filled(value, widget=WIDGET, needs_appearances="true"):
+    field = FIELD.replace("(88)", f"<FEFF{value.encode('utf-16be').hex()}>")
+    return pdf_of(
+        "/Annots [4 0 R]",
+        content="",
+        catalog=f"/AcroForm << /Fields [4 0 R] /NeedAppearances {needs_appearances} >>",
+        objects=[f"<< {widget} {field} >>", MARK],
+    )
+
+
+def test_a_field_is_drawn_in_an_installed_font():
+    assert ink(open_image(filled("Жук"))) > 0.01
+
+
+def test_a_field_in_chinese_is_drawn_or_fails_its_page():
+    """Which of the two happens depends on the machine's fonts."""
+    with suppress(JobError):
+        assert ink(open_image(filled("王小明"))) > 0.01
+
+
+@pytest.mark.parametrize("value", ["\u1200", "A \u1200"])
+def test_a_field_that_would_lose_a_character_fails_its_page_and_is_named(value, no_fonts):
+    with pytest.raises(JobError, match=r"^page 1: the font of the field 'total' lacks U\+1200"):
+        open_image(filled(value))
+
+
+@pytest.mark.parametrize(
+    "widget",
+    [WIDGET.replace("/F 4", "/F 2"), f"{WIDGET} /Ff 8192", f"{WIDGET} /AP << /N 5 0 R >>"],
+    ids=["hidden", "password", "stored as a drawing"],
+)
+def test_a_value_that_is_not_shown_as_text_needs_no_font(widget, no_fonts):
+    assert open_image(filled("王小明", widget, needs_appearances="false"))

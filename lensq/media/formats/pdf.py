@@ -14,9 +14,10 @@ from PIL import Image
 
 from lensq.media.document import MAX_SIDE, Document, ImageBytes, opened
 from lensq.media.formats.pdf_annotations import add_appearances
-from lensq.media.formats.pdf_fonts import check_fonts
+from lensq.media.formats.pdf_fonts import MissingGlyphsError, check_fonts
 from lensq.media.formats.pdf_images import check_images
 from lensq.media.formats.pdf_objects import objects_of
+from lensq.media.formats.pdf_system_fonts import substituting
 from lensq.protocol.errors import JobError
 
 DPI = 200  # six-point print is then 17 pixels high
@@ -49,7 +50,17 @@ def pages(file: ImageBytes) -> Iterator[Document]:
             message = "the PDF is a portfolio, whose pages are only a cover; extract its documents"
             raise JobError("unsupported_image", message)
         _init_forms(document)
-        yield Document(len(document), lambda index: _draw(document, index))
+        yield Document(len(document), lambda index: _read(file, document, index))
+
+
+def _read(file: ImageBytes, document: Any, index: int) -> Image.Image:
+    try:
+        return _draw(document, index, is_retry=False)
+    except MissingGlyphsError as error:
+        # PDFium chooses a font's substitute once for each document that it opens.
+        with substituting(error.wanted), closing(_load(file)) as reopened:
+            _init_forms(reopened)
+            return _draw(reopened, index, is_retry=True)
 
 
 def _without_padding(file: ImageBytes) -> tuple[ImageBytes, bool]:
@@ -89,7 +100,7 @@ def _load(file: ImageBytes) -> Any:
     raise ValueError("it is cut short, or its structure is broken")
 
 
-def _draw(document: Any, index: int) -> Image.Image:
+def _draw(document: Any, index: int, is_retry: bool) -> Image.Image:
     with closing(document[index]) as page:
         width, height = page.get_size()  # in points, cropped and rotated
         scale = min(
@@ -100,7 +111,7 @@ def _draw(document: Any, index: int) -> Image.Image:
         scale *= 1 - 1e-9  # sizes are rounded up, and 1700.0000001 must not become 1701
         add_appearances(page)
         objects = objects_of(page)
-        check_fonts(page, objects)
+        check_fonts(page, objects, is_retry)
         with closing(page.render(scale=scale, rev_byteorder=True)) as bitmap:
             image: Image.Image = bitmap.to_pil()  # RGB, which Pillow copies
             check_images(page, objects.images, bitmap, image)

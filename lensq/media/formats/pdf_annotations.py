@@ -1,6 +1,7 @@
 """Gives lines and polygons an appearance. PDFium makes one for other annotations, not for these."""
 
 import ctypes
+from collections.abc import Iterator
 from typing import Any
 
 import pypdfium2.raw as pdfium
@@ -8,9 +9,14 @@ import pypdfium2.raw as pdfium
 SHAPES = (pdfium.FPDF_ANNOT_LINE, pdfium.FPDF_ANNOT_POLYGON, pdfium.FPDF_ANNOT_POLYLINE)
 
 
-def add_appearances(page: Any) -> None:
+def annotations_of(page: Any) -> Iterator[Any]:
     for index in range(pdfium.FPDFPage_GetAnnotCount(page)):
-        annotation = pdfium.FPDFPage_GetAnnot(page, index)
+        yield (annotation := pdfium.FPDFPage_GetAnnot(page, index))
+        pdfium.FPDFPage_CloseAnnot(annotation)
+
+
+def add_appearances(page: Any) -> None:
+    for annotation in annotations_of(page):
         shape = pdfium.FPDFAnnot_GetSubtype(annotation)
         if shape in SHAPES and not pdfium.FPDFAnnot_HasKey(annotation, b"AP"):
             text = ctypes.create_string_buffer(
@@ -18,7 +24,6 @@ def add_appearances(page: Any) -> None:
             )
             wide = ctypes.cast(text, pdfium.FPDF_WIDESTRING)
             pdfium.FPDFAnnot_SetAP(annotation, pdfium.FPDF_ANNOT_APPEARANCEMODE_NORMAL, wide)
-        pdfium.FPDFPage_CloseAnnot(annotation)
 
 
 def _outline(annotation: Any, shape: int) -> str:

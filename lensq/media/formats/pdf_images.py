@@ -1,8 +1,9 @@
-"""Fails a page that has a damaged image. PDFium draws what it can of one, and says nothing."""
+"""Fails a page that has a damaged image. PDFium draws what it can of one, without an error."""
 
 import math
 from typing import Any
 
+import numpy as np
 import pypdfium2
 import pypdfium2.raw as pdfium
 from PIL import Image
@@ -12,7 +13,8 @@ from lensq.media.formats.pdf_objects import Placed, overlap
 
 LAST_ROWS = (0, 0, 1, 0.02)  # of the unit square
 DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16)  # bits a pixel that PDFium may have widened
-LEEWAY = 0.02  # some writers are off by a row
+LEEWAY = 0.02  # the share of rows that may be missing; one row always may
+SPARE_BYTES = 32  # that a writer may leave after the last row
 
 
 def check_images(page: Any, images: list[Placed], bitmap: Any, drawn: Image.Image) -> None:
@@ -21,6 +23,9 @@ def check_images(page: Any, images: list[Placed], bitmap: Any, drawn: Image.Imag
         if not overlap(placed.box(), page.get_bbox()):
             continue
         image = pypdfium2.PdfObject(placed.handle, page=page, pdf=page.pdf)
+        width, height = image.get_px_size()
+        if width * height <= 1:  # a spacer, which often has no data
+            continue
         codec = (image.get_filters() or ["uncompressed"])[-1]
         if codec in ("DCTDecode", "DCT"):
             is_whole = _is_whole_jpeg(image)
@@ -33,7 +38,6 @@ def check_images(page: Any, images: list[Placed], bitmap: Any, drawn: Image.Imag
                 not _ends_flat(placed, bitmap.get_posconv(page), drawn) or _has_all_rows(image)
             )
         if not is_whole:
-            width, height = image.get_px_size()
             raise ValueError(f"its {width}x{height} image ({codec}) cannot be decoded")
 
 
@@ -81,9 +85,19 @@ def _ends_flat(placed: Placed, positions: Any, drawn: Image.Image) -> bool:
 
 
 def _has_all_rows(image: Any) -> bool:
+    """PDFium does not tell the stored depth, so the data's size is tried against each one."""
     (width, height), depth = image.get_px_size(), _depth(image)
     size = pdfium.FPDFImageObj_GetImageDataDecoded(image, None, 0)
-    *narrower, whole = (
-        height * math.ceil(width * bits / 8) for bits in (*(x for x in DEPTHS if x < depth), depth)
+    *narrower, widest = (
+        math.ceil(width * x / 8) for x in [*(x for x in DEPTHS if x < depth), depth]
     )
-    return size >= whole * (1 - LEEWAY) or any(0 <= size - exact <= 2 for exact in narrower)
+    needed = height - max(1, height * LEEWAY)
+    if size >= needed * widest or any(0 <= size - height * x <= SPARE_BYTES for x in narrower):
+        return True
+    # A depth is ruled out if the picture goes on below the row where its data would end.
+    pixels = image.get_bitmap().to_numpy().reshape(height, -1)
+    drawn = 1 + max(np.flatnonzero((pixels != pixels[-1]).any(axis=1)), default=-1)
+    row_bytes = max(
+        (x for x in [*narrower, widest] if math.ceil(size / x) >= drawn), default=widest
+    )
+    return bool(size >= needed * row_bytes)

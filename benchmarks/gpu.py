@@ -28,7 +28,7 @@ from benchmarks.timing import start_engine, time_engine, time_peer
 from benchmarks.workloads import WORKLOADS, Timing, distinct_jpegs, require_same_tokens
 from lensq.engine.engine import Engine
 from lensq.engine.inputs.input_processor import InputProcessor
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 
 SPECS = PUBLISHED | TINY
 FAMILIES = ["Qwen2-VL-2B", "Qwen2.5-VL-3B", "Qwen3-VL-2B", "Qwen2-VL-7B-AWQ", "Phi-3.5-vision"]

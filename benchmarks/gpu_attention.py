@@ -10,7 +10,7 @@ from benchmarks.limit import Chip, best_seconds
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.executor.step_inputs import StepInputs
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
 from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.layout import AttentionMetadata, cache_shape

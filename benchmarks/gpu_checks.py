@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.executor.self_check import check_for
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Message, Sampling
 from lensq.engine.sampling.sampler import SamplerOutput

@@ -95,7 +95,7 @@ def _limit(model: str, jobs: list[Job], timing: Timing) -> float:
     from benchmarks.limit import least_seconds, measure_chip
     from lensq.engine.checkpoint import Checkpoint
     from lensq.engine.inputs.input_processor import InputProcessor
-    from lensq.engine.models.registry import family_of
+    from lensq.engine.models.family import family_of
 
     checkpoint, chip = Checkpoint(model), measure_chip("auto")
     input_processor, answer = InputProcessor(checkpoint), timing.answer_tokens / timing.jobs

@@ -15,7 +15,7 @@ from examples.photos import photo_paths
 from lensq.engine import engine
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.inputs.input_processor import InputProcessor
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from lensq.kernels.cpu.backend import CpuKernels
 from tests.support.samples import Picture, ask, for_engine
 

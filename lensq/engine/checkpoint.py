@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from lensq.engine.request import ModelError
-from lensq.kernels.awq import GROUP_SIZES
+from lensq.kernels.blocks import AWQ_GROUP_SIZES
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 SINGLE_FILE = "model.safetensors"
@@ -95,12 +97,12 @@ class Checkpoint:
             return None
         found = AWQ | {name: str(stored[name]).lower() for name in AWQ if name in stored}
         named = "quant_method" in stored and "llm" not in str(stored.get("backend"))
-        if not named or found != AWQ or stored.get("group_size") not in GROUP_SIZES:
+        if not named or found != AWQ or stored.get("group_size") not in AWQ_GROUP_SIZES:
             shown = (*AWQ, "backend", "group_size")
             described = ", ".join(f"{x} {stored[x]}" for x in shown if x in stored)
             raise ModelError(
                 f"{self.name} is quantised with {described}; lensq supports unquantised weights, "
-                f"and awq (gemm, 4 bits, zero points, a group size in {GROUP_SIZES})"
+                f"and awq (gemm, 4 bits, zero points, a group size in {AWQ_GROUP_SIZES})"
             )
         return int(stored["group_size"])
 
@@ -136,7 +138,7 @@ class Checkpoint:
         tokens = listed if isinstance(listed, list) else [listed]
         return {*tokens, self.tokenizer.eos_token_id} - {None}
 
-    def tensors(self) -> dict[str, Callable[[], Tensor]]:
+    def tensors(self) -> dict[str, Callable[[], "Tensor"]]:
         """A file is mapped for one tensor at a time, so its pages do not stay in our memory."""
         tensors: dict[str, Callable[[], Tensor]] = {}
         for path in self.weight_files():
@@ -175,6 +177,6 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _read_tensor(path: Path, name: str) -> Tensor:
+def _read_tensor(path: Path, name: str) -> "Tensor":
     tensor: Tensor = safe_open(path, "pt").get_tensor(name)
     return tensor

@@ -17,8 +17,7 @@ from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.executor.self_check import check_for
 from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.layers.weights import Weights
-from lensq.engine.models.family import Family
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import Family, family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.outputs.generation import RequestState, TokenBudget
 from lensq.engine.outputs.label_tree import tree_of
@@ -79,7 +78,9 @@ class Engine:
             BlockPool(blocks), runtime.step_tokens, runtime.step_sequences, runtime.admit_share
         )
         self._config = family.decoder
-        self._vocabulary = Vocabulary(checkpoint, family.end_tokens, family.decoder.vocabulary)
+        self._vocabulary = Vocabulary(
+            checkpoint, family.image_processor.end_tokens, family.decoder.vocabulary
+        )
         self._states: dict[str, RequestState | LabelScorer | DebiasedLabelScorer] = {}
         self._deltas: list[Delta] = []
         self._ended: list[RequestOutput | Failure] = []
@@ -261,7 +262,7 @@ def _budget_for(asked: int | None, free: int) -> TokenBudget:
 
 
 def _no_room(checkpoint: Checkpoint, family: Family) -> ModelError:
-    advice = "; a lower max_pixels needs less" if family.takes_max_pixels else ""
+    advice = "; a lower max_pixels needs less" if family.image_processor.takes_max_pixels else ""
     return ModelError(
         f"{checkpoint.name} and its largest image leave no room for a KV cache{advice}"
     )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-GROUP_SIZES = (32, 64, 128)
 # Where in a word each of eight consecutive output columns lies.
 SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 

@@ -15,7 +15,7 @@ from lensq.engine.executor import memory
 from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.executor.self_check import check_for
 from lensq.engine.layers.weights import Weights
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
 
 
@@ -37,7 +37,9 @@ def main():
     check_for(family, None, runtime)  # so that the kernels are compiled
     weights = Weights(checkpoint.tensors(), runtime.kernels, runtime.device, runtime.dtype)
     loading, (encoder, _) = growth(lambda: family.load(weights))
-    encoding, _ = growth(lambda: encoder([torch.from_numpy(family.largest_crop().pixels)]))
+    encoding, _ = growth(
+        lambda: encoder([torch.from_numpy(family.image_processor.largest_crop().pixels)])
+    )
     size = sum(path.stat().st_size for path in checkpoint.weight_files())
     bound = memory.encoder_bytes(family, runtime)
     print(json.dumps({"weights": size, "loading": loading, "encoding": encoding, "bound": bound}))

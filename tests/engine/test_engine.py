@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from lensq.engine import engine
+from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.core import scheduler
 from lensq.engine.executor import memory
+from lensq.engine.models.family import family_of
 from lensq.engine.request import Failure, RequestError, Sampling
 from lensq.kernels.shared_prefixes import SIZE
 from tests.support.engine_driver import GREEDY, PICTURES, Driver, count_encoded, request_for, seen
@@ -225,6 +227,6 @@ def test_the_rehearsal_that_sizes_a_gpus_pool_runs_a_full_pack(models, name, cro
         return runner.images._encoder(pack)
 
     memory.profile_run(
-        driver.input_processor._family, encoder, runner._decoder, driver.engine.runtime
+        family_of(Checkpoint(driver.model)), encoder, runner._decoder, driver.engine.runtime
     )
     assert set(packs) == {crops}

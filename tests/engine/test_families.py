@@ -22,7 +22,7 @@ from lensq.engine.executor import memory
 from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.layers.weights import Weights
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from lensq.engine.request import ImagePart, ModelError, Request, RequestError
 from lensq.kernels.reference import Kernels
 from tests.support.engine_driver import GREEDY, Driver, seen
@@ -113,21 +113,25 @@ def test_reserved_positions_equal_encoder_rows_or_the_job_is_refused(
     ],
 )
 def test_published_geometry(folder, name, size, rows):
-    processed = family_of(published(name, folder)).preprocess(ImagePart(Image.new("RGB", size)))
+    processed = family_of(published(name, folder)).image_processor.preprocess(
+        ImagePart(Image.new("RGB", size))
+    )
     assert sum(crop.length for crop in processed.crops) == rows
 
 
 @pytest.mark.parametrize("name", ["Phi-3.5-vision", "MiniCPM-Llama3-V-2.5", "Qwen3-VL-2B", "qwen2"])
 @settings(max_examples=25)
 @given(st.integers(1, 2500), st.integers(1, 200) | st.integers(1, 2500))
-def test_no_view_is_larger_than_the_one_that_memory_is_reserved_for(
+def test_no_crop_is_larger_than_the_one_that_memory_is_reserved_for(
     folder, models, name, width, height
 ):
     family = family_of(Checkpoint(models(name)) if name in TINY else published(name, folder))
-    crops = family.preprocess(
+    crops = family.image_processor.preprocess(
         ImagePart(Image.new("RGB", (width, max(height, width // 200 + 1, 13))))
     ).crops
-    assert max(crop.pixels.size for crop in crops) <= family.largest_crop().pixels.size
+    assert (
+        max(crop.pixels.size for crop in crops) <= family.image_processor.largest_crop().pixels.size
+    )
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -140,9 +144,9 @@ def test_a_published_size_builds_with_every_tensor_accounted_for(folder, name):
     )
     family_of(checkpoint).load(weights)
     weights.finish()
-    step = tensors.keys() - taken
-    assert all("layers.23." in x or "post_layernorm" in x for x in step)
-    assert len(step) == (18 if name.startswith(("Phi", "LLaVA")) else 0)
+    unread = tensors.keys() - taken
+    assert all("layers.23." in x or "post_layernorm" in x for x in unread)
+    assert len(unread) == (18 if name.startswith(("Phi", "LLaVA")) else 0)
     if name == "Qwen2-VL-72B-AWQ":
         assert 42e9 < sum(read().nbytes for read in tensors.values()) < 44e9
 
@@ -301,13 +305,16 @@ def test_qwens_limit_is_read_in_each_spelling_or_set_by_the_worker(tmp_path, sto
     spec = PUBLISHED["Qwen2-VL-7B"]
     RandomCheckpoint(tmp_path, replace(spec, image_settings=spec.image_settings | stored))
     family = family_of(Checkpoint(str(tmp_path), max_pixels=own))
-    assert family.preprocess(ImagePart(Image.new("RGB", (560, 560)))).crops[0].length == 100
-    assert family.largest_crop().length < 300
+    assert (
+        family.image_processor.preprocess(ImagePart(Image.new("RGB", (560, 560)))).crops[0].length
+        == 100
+    )
+    assert family.image_processor.largest_crop().length < 300
 
 
 def test_the_encoders_peak_is_kept_out_of_the_kv_pool(models, monkeypatch):
     driver = driver_for(models("qwen2"))
-    needed = memory.encoder_bytes(driver.input_processor._family, driver.engine.runtime)
+    needed = memory.encoder_bytes(family_of(Checkpoint(driver.model)), driver.engine.runtime)
     monkeypatch.setattr(memory, "_free_host_bytes", lambda: needed)
     with pytest.raises(ModelError, match="its largest image leave no room"):
         Driver(driver.model, encoder_cache_bytes=0)

@@ -18,7 +18,8 @@ from benchmarks.random_models.shapes import shapes_of
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.inputs.trial_prompt import checked_input_processor
 from lensq.engine.layers.weights import Weights
-from lensq.engine.models.registry import FAMILIES, family_of
+from lensq.engine.models.family import family_of
+from lensq.engine.registry import FAMILIES
 from lensq.engine.request import ModelError, RequestError
 from lensq.kernels.reference import Kernels
 from tests.support.samples import Picture, ask, for_engine

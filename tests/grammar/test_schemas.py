@@ -22,7 +22,7 @@ from examples.photos import photo_paths
 from lensq.client.client import _checked
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.inputs.vocabulary import Vocabulary
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from lensq.engine.request import ImagePart, Message, Request, RequestError, Sampling
 from lensq.grammar import schemas
 from lensq.grammar.masks import Grammars
@@ -114,7 +114,9 @@ def test_every_family_meets_a_schema_and_ends_on_its_closing_brace(models, name)
 def test_no_control_or_spare_token_is_in_a_string_and_any_end_token_ends_a_number(models, name):
     checkpoint = Checkpoint(models(name))
     known = len(checkpoint.tokenizer)
-    vocabulary = Vocabulary(checkpoint, family_of(checkpoint).end_tokens, size=known + 45)
+    vocabulary = Vocabulary(
+        checkpoint, family_of(checkpoint).image_processor.end_tokens, size=known + 45
+    )
     grammars, controls = Grammars(vocabulary), set(range(len(TINY[name].chat.controls)))
     string, number = (grammars.mask(text_of({"type": x})) for x in ("string", "integer"))
     string.take(*vocabulary.tokens_of('"'))

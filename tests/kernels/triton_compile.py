@@ -17,7 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lensq.kernels.awq import GROUP_SIZES, AwqWeight
+from lensq.kernels.awq import AwqWeight
+from lensq.kernels.blocks import AWQ_GROUP_SIZES
 from lensq.kernels.check import Cases, Shapes
 from lensq.kernels.triton.backend import TritonKernels
 from lensq.kernels.triton.tiles import AWQ_ROWS, Chip
@@ -123,7 +124,7 @@ def launch_everything(kernels, capability, dtype, step):
 
 def launch_awq(kernels, dtype, layers, token_counts):
     with torch.device("meta"):
-        for (inputs, outputs), group in product(layers, GROUP_SIZES):
+        for (inputs, outputs), group in product(layers, AWQ_GROUP_SIZES):
             words = torch.empty(inputs, outputs // 8, dtype=torch.int32)
             scales = torch.empty(inputs // group, outputs, dtype=torch.float16)
             weight = AwqWeight(words, words[: len(scales)], scales)

@@ -8,7 +8,7 @@ from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.engine import Engine
 from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.inputs.input_processor import InputProcessor
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Request, Sampling
 from tests.support.samples import TOKENS, Picture, Seen, ask, for_engine

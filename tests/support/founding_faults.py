@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.models.registry import family_of
+from lensq.engine.models.family import family_of
 from tests.support.oracles import oracle
 from tests.support.samples import (
     TOLERANCE,

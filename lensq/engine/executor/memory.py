@@ -44,7 +44,11 @@ def count_blocks(
 
 def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: RuntimeConfig) -> None:
     """Run the encoder, the decoder and the sampler once, each at its largest."""
-    device, sequences, largest = runtime.device, runtime.step_sequences, family.largest_crop()
+    device, sequences, largest = (
+        runtime.device,
+        runtime.step_sequences,
+        family.image_processor.largest_crop(),
+    )
     tokens = max(runtime.step_tokens, sequences + 1)
     pack = [torch.from_numpy(largest.pixels).to(device)] * _pack_size(family, runtime)
     # A step holds its own rows, and may end one image and start another.
@@ -67,7 +71,7 @@ def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: Run
 
 def encoder_bytes(family: Family, runtime: RuntimeConfig) -> int:
     """A bound on the encoder's peak, for a CPU, where a rehearsal could take many minutes."""
-    tower, largest = family.tower, family.largest_crop()
+    tower, largest = family.tower, family.image_processor.largest_crop()
     # A crop may get an overview, which is as large as the table of positions at most.
     patches = largest.pixels.size // (3 * tower.patch**2) + tower.side**2
     values = 12 * tower.width + 4 * tower.inner
@@ -77,7 +81,7 @@ def encoder_bytes(family: Family, runtime: RuntimeConfig) -> int:
 
 
 def _pack_size(family: Family, runtime: RuntimeConfig) -> int:
-    return math.ceil(runtime.pack_bytes / family.largest_crop().pixels.nbytes)
+    return math.ceil(runtime.pack_bytes / family.image_processor.largest_crop().pixels.nbytes)
 
 
 def _free_host_bytes() -> int:

@@ -11,9 +11,9 @@ import numpy.typing as npt
 
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.inputs.chat_template import ChatTemplate, StandIns
+from lensq.engine.inputs.images.base import Crop, ProcessedImage
 from lensq.engine.inputs.vocabulary import Encoding, Vocabulary
-from lensq.engine.models.family import Crop, ProcessedImage
-from lensq.engine.models.registry import family_of
+from lensq.engine.registry import image_processor_of
 from lensq.engine.request import (
     ImageFile,
     ImagePart,
@@ -25,18 +25,20 @@ from lensq.engine.request import (
 )
 
 RECENT_BYTES = 64 * 2**20  # of resized pictures, for the next question about the same file
-SMALL_MODEL = 2 * 10**8  # decoder parameters; a larger model does better on multiple choice alone
+SMALL_WIDTH = 768  # of the decoder; a wider model does better on multiple choice alone
 
 
 class InputProcessor:
     """Holds no weights, so it can run in any process."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._family = family_of(checkpoint)
+        self._images = image_processor_of(checkpoint)
+        self._context: int = self._images.text_config.max_position_embeddings
+        self._is_small = self._images.text_config.hidden_size < SMALL_WIDTH
         self._tokenizer = checkpoint.tokenizer
         self._template = ChatTemplate(checkpoint)
-        self._encoding = Encoding(Vocabulary(checkpoint, self._family.end_tokens))
-        self._placeholder = self._tokenizer.convert_tokens_to_ids(self._family.placeholder)
+        self._encoding = Encoding(Vocabulary(checkpoint, self._images.end_tokens))
+        self._placeholder = self._tokenizer.convert_tokens_to_ids(self._images.placeholder)
         self._recent, self._recent_bytes = OrderedDict[bytes, ProcessedImage](), 0
 
     def build(
@@ -52,7 +54,7 @@ class InputProcessor:
         stand_ins = StandIns()
         options = self._template.options(template_kwargs, stand_ins)
         conversation, images = self._read(messages, stand_ins)
-        pieces = self._template.render(conversation, options).split(self._family.marker)
+        pieces = self._template.render(conversation, options).split(self._images.marker)
         if len(pieces) - 1 != len(images):
             raise RequestError("invalid_messages", "the model's chat template drops an image here")
         frame = pieces[0] + "".join(
@@ -68,7 +70,7 @@ class InputProcessor:
         text = stand_ins.restore(self._encoding.trust(frame))
         crops = [(crop, _digest(crop)) for processed in images for crop in processed.crops]
         prompt = self._expand(self._encoding.encode(text, add_start), crops, thinking)
-        if not label_list or thinking or self._family.decoder.parameters >= SMALL_MODEL:
+        if not label_list or thinking or not self._is_small:
             return prompt
         before, _, after = text.rpartition(label_list)
         token_ids = self._encoding.encode(before.removesuffix("\n") + after, add_start)
@@ -90,11 +92,11 @@ class InputProcessor:
                     hidden = self._template.hide(part, message.role, stand_ins)
                     content.append({"type": "text", "text": hidden})
                     least += len(part) / self._encoding.longest_token
-                if least >= (context := self._family.decoder.context):
+                if least >= self._context:
                     raise RequestError(
                         "context_length_exceeded",
                         f"the prompt has at least {int(least)} tokens, images included, "
-                        f"and the model's context is {context}",
+                        f"and the model's context is {self._context}",
                     )
             turn = {"role": message.role, "content": self._shape(content)}
             if message.reasoning:
@@ -126,15 +128,15 @@ class InputProcessor:
             self._recent_bytes -= _size_of(self._recent.popitem(last=False)[1])
 
     def _preprocess(self, part: ImagePart) -> ProcessedImage:
-        if part.max_pixels and not self._family.takes_max_pixels:
+        if part.max_pixels and not self._images.takes_max_pixels:
             message = "this model has no max_pixels, since it scales to fixed sizes; use detail"
             raise RequestError("unsupported_parameter", message)
-        return self._family.preprocess(part)
+        return self._images.preprocess(part)
 
     def _shape(self, content: list[dict[str, str]]) -> list[dict[str, str]] | str:
-        if (joiner := self._family.joiner) is None:
+        if (joiner := self._images.joiner) is None:
             return content
-        return joiner.join(part.get("text", self._family.marker) for part in content)
+        return joiner.join(part.get("text", self._images.marker) for part in content)
 
     def _expand(
         self, token_ids: list[int], crops: list[tuple[Crop, bytes]], thinking: Thinking | None

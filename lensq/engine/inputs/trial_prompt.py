@@ -10,7 +10,7 @@ QUESTION = "What is in the picture?"
 
 
 def checked_input_processor(checkpoint: Checkpoint) -> InputProcessor:
-    """A input processor that has got an image and a question through. Raises `ModelError`."""
+    """One that has built a prompt with an image and a question. Raises `ModelError`."""
     input_processor = InputProcessor(checkpoint)
     picture = ImagePart(Image.new("RGB", (64, 64)), detail="low")
     try:

@@ -54,12 +54,6 @@ class DecoderConfig:
             tied=tied,
         )
 
-    @property
-    def parameters(self) -> int:
-        """Of the layers' matmuls."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.layers * self.width * (attention + 3 * self.inner)
-
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         return (self.layers, *cache_shape(blocks, self.kv_heads, self.head_size))
 

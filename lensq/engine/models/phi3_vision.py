@@ -1,37 +1,29 @@
 """Phi-3-vision and Phi-3.5-vision: CLIP tiles stitched into one map, then an overview."""
 
-import math
 from dataclasses import replace
 from itertools import count, takewhile
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
-from transformers import Phi3Config
 
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.inputs.images.phi3_vision import TILE
 from lensq.engine.layers.decoder import Decoder, DecoderConfig
 from lensq.engine.layers.vision.patches import Normaliser, group_cells
 from lensq.engine.layers.vision.tower_layer import TowerConfig
 from lensq.engine.layers.vision.towers import ClipTower
 from lensq.engine.layers.weights import Weights
-from lensq.engine.models.family import Crop, Encoder, Family, ProcessedImage, blank, require_ratio
-from lensq.engine.request import ImagePart, ModelError, Pixels
+from lensq.engine.models.family import Encoder, Family
+from lensq.engine.request import ModelError
 
-TILE = 336
-CELLS = 12  # tokens along a tile's side
 CLIP_L = TowerConfig(1024, 4096, 24, 16, patch=14, activation="quick_gelu", eps=1e-5, side=24)
 
 
 class Phi3Vision(Family):
-    marker = placeholder = "<|image|>"
-    joiner = "\n"
-    end_tokens = ("<|end|>",)
-
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, settings = checkpoint.config_as(Phi3Config), checkpoint.image_settings
+        super().__init__(checkpoint)
+        config, settings = self.image_processor.text_config, checkpoint.image_settings
         if (order := config.embd_layer.get("hd_transform_order")) != "sub_glb":
             raise ModelError(
                 f"{checkpoint.name} has the tile order {order}; lensq supports sub_glb"
@@ -40,28 +32,7 @@ class Phi3Vision(Family):
         self.decoder = replace(decoder, stored_joined=True)
         width = config.img_processor["image_dim_out"]
         self.tower = replace(CLIP_L, width=width, heads=width // CLIP_L.head_size)
-        self._crops: int = settings["num_crops"]
         self._mean, self._std = settings["image_mean"], settings["image_std"]
-
-    def preprocess(self, part: ImagePart) -> ProcessedImage:
-        crops = 1 if part.detail == "low" else self._crops
-        require_ratio(part.image, TILE * crops - 1)
-        # Pillow rounds after each direction, so a portrait must really be turned to match.
-        tall = part.image.height > part.image.width
-        image = part.image.transpose(Image.Transpose.TRANSPOSE) if tall else part.image
-        ratio = image.width / image.height
-        across = next(n for n in count(1) if n * math.ceil(n / ratio) > crops) - 1
-        height = int(across * TILE / ratio)
-        scaled = image.resize((across * TILE, height), Image.Resampling.BILINEAR)
-        spare = -height % TILE
-        padding = ((spare // 2, spare - spare // 2), (0, 0), (0, 0))
-        pixels = np.pad(np.asarray(scaled), padding, constant_values=255)
-        crop = _view(pixels.swapaxes(0, 1).copy() if tall else pixels)
-        # The reference tokenizes the text after an image afresh, start token and all.
-        return ProcessedImage(f"{self.placeholder}<s>", [crop])
-
-    def largest_crop(self) -> Crop:
-        return _view(blank(TILE, TILE * self._crops))
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
         own, normalise = (
@@ -104,11 +75,6 @@ class Phi3Vision(Family):
         shapes = (clip.shape(f"encoder.layers.{n}.mlp.fc1.bias") for n in count())
         inners = list(takewhile(bool, shapes))
         return replace(self.tower, layers=len(inners), inner=inners[0][0]) if inners else self.tower
-
-
-def _view(pixels: Pixels) -> Crop:
-    rows, columns = (CELLS * side // TILE for side in pixels.shape[:2])
-    return Crop(pixels, rows * (columns + 1) + 1 + CELLS * (CELLS + 1))
 
 
 def _tiles(crop: Tensor) -> Tensor:

@@ -1,63 +1,29 @@
-"""Qwen2-VL, Qwen2.5-VL and dense Qwen3-VL: one crop near the image's own size, with M-RoPE."""
+"""Qwen2-VL, Qwen2.5-VL and dense Qwen3-VL: a tower for images of any shape, and M-RoPE."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs.resizing import resize
 from lensq.engine.layers.decoder import Decoder, DecoderConfig
 from lensq.engine.layers.vision.patches import Normaliser
 from lensq.engine.layers.vision.qwen_tower import MERGE, QwenTower, QwenTowerConfig
 from lensq.engine.layers.vision.tower_layer import TowerConfig
 from lensq.engine.layers.weights import Weights
-from lensq.engine.models.family import Crop, Encoder, Family, ProcessedImage, blank, require_ratio
-from lensq.engine.request import ImagePart, RequestError
-
-MAX_RATIO = 200
-LOW_TOKENS = 256
+from lensq.engine.models.family import Encoder, Family
 
 
 class Qwen2VL(Family):
-    marker = placeholder = "<|image_pad|>"
-    end_tokens = ("<|im_end|>", "<|endoftext|>")
-    takes_max_pixels = True
-
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         config, settings = checkpoint.config, checkpoint.image_settings
         plain = DecoderConfig.of(config.text_config, config.tie_word_embeddings)
         self.decoder = self._decoder(plain, config.text_config.rope_parameters)
         self._qwen_tower = self._tower(config.vision_config)
         self.tower = self._qwen_tower.tower
-        self._unit = self.tower.patch * MERGE  # a token's side in pixels
-        self._least = _area(settings, "min_pixels", "shortest_edge") or 4 * 28**2
-        self._most = _area(settings, "max_pixels", "longest_edge") or 1280 * 28**2
-        self._most = checkpoint.max_pixels or self._most
-        self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
         self._mean, self._std = settings["image_mean"], settings["image_std"]
-
-    def preprocess(self, part: ImagePart) -> ProcessedImage:
-        require_ratio(part.image, MAX_RATIO)
-        most = part.max_pixels or self._most
-        if part.detail == "low":
-            most = min(most, self._most, LOW_TOKENS * self._unit**2)
-        columns, rows = self._grid(part.image.size, min(self._least, most), most)
-        size = columns * self._unit, rows * self._unit
-        if most > self._most and math.prod(size) > self._most:  # memory is reserved for no more
-            message = f"max_pixels is {most}, but this worker's limit is {self._most}"
-            raise RequestError("image_too_large", message)
-        pixels = np.array(resize(part.image, size, self._resample))
-        return ProcessedImage(self.placeholder, [Crop(pixels, rows * columns, columns)])
-
-    def largest_crop(self) -> Crop:
-        # Rounding can overshoot: by a row and a column when enlarging, or on the thinnest strips.
-        tokens = max(self._most, 2 * min(self._least, self._most)) // self._unit**2
-        side = math.ceil(math.sqrt(max(tokens, MAX_RATIO)))
-        return Crop(blank(side * self._unit, side * self._unit), side * side, side)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
         weights.rename(r"model\.visual\.", "visual.")
@@ -69,16 +35,6 @@ class Qwen2VL(Family):
             return tower([normalise(crop) for crop in crops])
 
         return encode, Decoder(self.decoder, weights.under("model"), weights)
-
-    def _grid(self, size: tuple[int, int], least: int, most: int) -> list[int]:
-        """Columns and rows of tokens: the nearest to `size` with an area between the bounds."""
-        unit, area = self._unit, math.prod(size)
-        nearest = [round(side / unit) for side in size]
-        if math.prod(nearest) * unit**2 > most:
-            return [max(1, math.floor(side / math.sqrt(area / most) / unit)) for side in size]
-        if math.prod(nearest) * unit**2 < least:
-            return [math.ceil(side * math.sqrt(least / area) / unit) for side in size]
-        return nearest
 
     def _decoder(self, plain: DecoderConfig, rope: dict[str, Any]) -> DecoderConfig:
         """The frequencies go to time, row and column in three runs."""
@@ -120,12 +76,6 @@ class Qwen3VL(Qwen2VL):
             patch_bias=True,
             taps=tuple(vision.deepstack_visual_indexes),
         )
-
-
-def _area(settings: dict[str, Any], name: str, edge: str) -> int | None:
-    """It is stored in one of three ways. Those called edges are areas too."""
-    size = settings.get("size") or {}
-    return next((int(x) for x in (settings.get(name), size.get(name), size.get(edge)) if x), None)
 
 
 def _layers(vision: Any, width: int, inner: int, gated: bool = False) -> TowerConfig:

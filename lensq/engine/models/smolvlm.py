@@ -1,63 +1,25 @@
-"""SmolVLM and SmolVLM2: square tiles and an overview, a SigLIP tower and a pixel shuffle."""
+"""SmolVLM and SmolVLM2: a SigLIP tower and a pixel shuffle."""
 
-import math
-
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs.resizing import resize
 from lensq.engine.layers.decoder import Decoder, DecoderConfig
 from lensq.engine.layers.vision.patches import Normaliser, group_cells
 from lensq.engine.layers.vision.tower_layer import TowerConfig
 from lensq.engine.layers.vision.towers import SiglipTower
 from lensq.engine.layers.weights import Weights
-from lensq.engine.models.family import Crop, Encoder, Family, ProcessedImage, blank, cut
-from lensq.engine.request import ImagePart, ModelError
-
-EDGE = "<fake_token_around_image>"
-LONGEST_EDGE = 4096
+from lensq.engine.models.family import Encoder, Family
 
 
 class SmolVLM(Family):
-    marker = placeholder = "<image>"
-
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         config, settings = checkpoint.config, checkpoint.image_settings
         self.decoder = DecoderConfig.of(config.text_config, config.tie_word_embeddings)
         self.tower = TowerConfig.of(config.vision_config)
         self._shuffle: int = config.scale_factor
-        self._tile: int = settings["max_image_size"]["longest_edge"]
-        self._longest_edge: int = min(settings["size"]["longest_edge"], LONGEST_EDGE)
-        self._splits: bool = settings.get("do_image_splitting", True)
-        self._resample = Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
         self._mean, self._std = settings["image_mean"], settings["image_std"]
-        self._length = (self.tower.side // self._shuffle) ** 2
-        if self._tile != config.vision_config.image_size:
-            raise ModelError(f"{checkpoint.name} must resize images to tiles of its tower's size")
-
-    def preprocess(self, part: ImagePart) -> ProcessedImage:
-        tile = self._tile
-        edge = tile if part.detail == "low" else self._longest_edge
-        image = resize(part.image, _fit(part.image.size, edge), self._resample)
-        text, crops = "", []
-        if self._splits and max(image.size) > tile:
-            image = image.resize(_stretch(image.size, tile), self._resample)
-            for row, band in enumerate(cut(image, image.width // tile, image.height // tile), 1):
-                for column, pixels in enumerate(band, 1):
-                    text += f"{EDGE}<row_{row}_col_{column}>{self.placeholder}"
-                    crops.append(Crop(pixels, self._length))
-                text += "\n"
-            text += "\n"
-        overview = Crop(np.array(resize(image, (tile, tile), self._resample)), self._length)
-        return ProcessedImage(
-            f"{text}{EDGE}<global-img>{self.placeholder}{EDGE}", [*crops, overview]
-        )
-
-    def largest_crop(self) -> Crop:
-        return Crop(blank(self._tile, self._tile), self._length)
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
         normalise = Normaliser(weights, self._mean, self._std)
@@ -72,28 +34,6 @@ class SmolVLM(Family):
             patches = group_cells(normalise(torch.stack(crops)), self.tower.patch).flatten(0, 2)
             features = tower(patches, positions.repeat(count), (side * side,) * count)
             cells = group_cells(features.view(count, side, side, -1), self._shuffle)
-            return list(project(cells.flatten(0, 2)).split(self._length))
+            return list(project(cells.flatten(0, 2)).chunk(count))
 
         return encode, Decoder(self.decoder, weights.under("model.text_model"), weights)
-
-
-def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """Scale the long side to `edge`, up or down, and round the short side up to even."""
-    short = _short_side(size, edge)
-    return _oriented(size, edge, max(1, short + short % 2))
-
-
-def _stretch(size: tuple[int, int], tile: int) -> tuple[int, int]:
-    """Grow the long side to whole tiles, the short side with it, and that to whole tiles too."""
-    long = math.ceil(max(size) / tile) * tile
-    return _oriented(size, long, max(1, math.ceil(_short_side(size, long) / tile)) * tile)
-
-
-def _short_side(size: tuple[int, int], long: int) -> int:
-    # Token counts follow these exact floating-point steps; integer arithmetic differs at times.
-    ratio = size[0] / size[1]
-    return int(long / ratio if size[0] >= size[1] else long * ratio)
-
-
-def _oriented(size: tuple[int, int], long: int, short: int) -> tuple[int, int]:
-    return (long, short) if size[0] >= size[1] else (short, long)

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lensq.kernels.awq import GROUP_SIZES, AwqWeight
+from lensq.kernels.awq import AwqWeight
+from lensq.kernels.blocks import AWQ_GROUP_SIZES
 from lensq.kernels.reference import Linear
 from lensq.kernels.triton.tiles import (
     AWQ_COLUMNS,
@@ -31,8 +32,8 @@ WORD_PAIRS = tl.constexpr(4)
 
 
 def awq_linear(weight: AwqWeight, bias: Tensor | None, chip: Chip) -> Linear:
-    if weight.group_size not in GROUP_SIZES:
-        raise ValueError(f"AWQ groups must be one of {GROUP_SIZES}, not {weight.group_size}")
+    if weight.group_size not in AWQ_GROUP_SIZES:
+        raise ValueError(f"AWQ groups must be one of {AWQ_GROUP_SIZES}, not {weight.group_size}")
 
     def matmul(x: Tensor) -> Tensor:
         if len(x) > AWQ_ROWS[-1]:
@@ -46,7 +47,7 @@ def split_inputs(inputs: int, programs: int, rows: int, chip: Chip) -> int:
     """How many inputs each split takes, so that the splits of `programs` tiles fill the chip."""
     splits = max(1, PROGRAMS_PER_PROCESSOR * chip.processors // programs)
     span = max(ceil_div(inputs, splits), SPLIT_INPUTS_PER_ROW * rows)
-    return ceil_div(span, max(GROUP_SIZES)) * max(GROUP_SIZES)
+    return ceil_div(span, max(AWQ_GROUP_SIZES)) * max(AWQ_GROUP_SIZES)
 
 
 def _packed_matmul(x: Tensor, weight: AwqWeight, bias: Tensor | None, chip: Chip) -> Tensor:
@@ -83,7 +84,7 @@ def _packed_matmul(x: Tensor, weight: AwqWeight, bias: Tensor | None, chip: Chip
 
 
 def _unpacked(weight: AwqWeight, dtype: torch.dtype) -> Tensor:
-    inputs, outputs, depth = len(weight.words), weight.scales.shape[1], min(GROUP_SIZES)
+    inputs, outputs, depth = len(weight.words), weight.scales.shape[1], min(AWQ_GROUP_SIZES)
     matrix = weight.words.new_empty((inputs, outputs), dtype=dtype)
     _unpack[ceil_div(outputs, AWQ_COLUMNS), inputs // depth](
         *_operands(weight), matrix, DEPTH=depth, COLUMNS=AWQ_COLUMNS

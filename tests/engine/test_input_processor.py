@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -134,3 +136,22 @@ def test_threads_can_share_a_prompter(tiny):
 
     with ThreadPoolExecutor(32) as threads:
         assert list(threads.map(token_ids, conversations)) == list(map(token_ids, conversations))
+
+
+WITHOUT_TORCH = """
+import json, sys
+sys.modules["torch"] = None
+from PIL import Image
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.inputs.input_processor import InputProcessor
+from lensq.engine.request import ImagePart, Message
+turn = Message("user", [ImagePart(Image.new("RGB", (300, 200))), "What?"])
+print(json.dumps([InputProcessor(Checkpoint(x)).build([turn]).token_ids for x in sys.argv[1:]]))
+"""
+
+
+def test_every_family_builds_the_same_prompt_without_torch(models):
+    folders = [models(name) for name in TINY]
+    found = json.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, *folders]))
+    turns = for_engine(ask(Picture(300, 200), "What?"))
+    assert found == [InputProcessor(Checkpoint(x)).build(turns).token_ids for x in folders]

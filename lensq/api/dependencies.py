@@ -43,18 +43,18 @@ async def _tenant(request: Request) -> str:
 async def body_within(request: Request, most: int) -> AsyncGenerator[bytes]:
     declared, seen = int(request.headers.get("content-length", 0)), 0
     try:
-        async for piece in request.stream():
-            seen += len(piece)
+        async for part in request.stream():
+            seen += len(part)
             if max(declared, seen) > most:
                 message = f"this request may have {most // 2**20:,} MiB at most"
                 raise JobError("request_too_large", message)
-            yield piece
+            yield part
     except ClientDisconnect as error:
         raise JobError("invalid_request", "the request was cut off") from error
 
 
 async def _parsed[M: BaseModel](request: Request, kind: type[M], most: int) -> M:
-    body = b"".join([piece async for piece in body_within(request, most)])
+    body = b"".join([part async for part in body_within(request, most)])
     check_values(body)
     try:
         if len(body) < QUICK_BYTES:
@@ -68,7 +68,9 @@ async def _chat_request(request: Request, _: Annotated[str, Depends(_tenant)]) -
     return await _parsed(request, ChatRequest, MAX_BODY_BYTES)
 
 
-async def _order(request: Request, _: Annotated[str, Depends(_tenant)]) -> CreateBatchRequest:
+async def _batch_request(
+    request: Request, _: Annotated[str, Depends(_tenant)]
+) -> CreateBatchRequest:
     return await _parsed(request, CreateBatchRequest, 2 * MAX_RECIPE_BYTES)
 
 
@@ -89,5 +91,5 @@ Waiter = Annotated[Waiting, Depends(_waiting)]
 Caller = Annotated[str, Depends(_tenant)]
 Body = Annotated[ChatRequest, Depends(_chat_request)]
 WaitSeconds = Annotated[int, Depends(_wait_seconds)]
-BatchRequestBody = Annotated[CreateBatchRequest, Depends(_order)]
+BatchRequestBody = Annotated[CreateBatchRequest, Depends(_batch_request)]
 ThisCall = Annotated[Call, Depends(_call)]

@@ -1,6 +1,6 @@
 """A job's answer as OpenAI's server-sent events.
 
-The committed result is the truth. Pieces from the worker run ahead of it for as long as they come
+The committed result is the truth. Deltas from the worker run ahead of it for as long as they come
 from one attempt with no gap, and the result then supplies the rest.
 """
 
@@ -13,19 +13,20 @@ from typing import Any
 from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 
-from lensq.infra.redis.token_stream import Follower
+from lensq.infra.redis.subscriber import Subscriber
+from lensq.infra.redis.token_stream import token_channel
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.completion import ChatCompletion, Choice, StreamDelta, TokenLogprob
-from lensq.protocol.errors import JobError
+from lensq.protocol.errors import ErrorBody, JobError
 from lensq.protocol.job import JobObject
 
 KEEP_ALIVE_SECONDS = 10
 HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-News = StreamDelta | ChatCompletion | Exception
+Update = StreamDelta | ChatCompletion | Exception
 
 
-class Chunks:
+class EventWriter:
     """Writes the events of one stream, and remembers what they have said."""
 
     def __init__(self, job: JobObject, request: ChatRequest) -> None:
@@ -70,8 +71,8 @@ class Chunks:
         for choice in outcome.choices:
             if any(rest := self._rest(choice)):
                 yield self.delta(choice.index, *rest)
-            ending = choice.model_dump(exclude={"index", "message", "logprobs"})
-            yield self._chunk(choice.index, {}, whole, **ending)
+            fields = choice.model_dump(exclude={"index", "message", "logprobs"})
+            yield self._chunk(choice.index, {}, whole, **fields)
         if "usage" in self._head:
             yield _event(self._head | {"choices": [], "usage": outcome.usage.model_dump()})
         yield "data: [DONE]\n\n"
@@ -100,62 +101,64 @@ class Chunks:
 
 
 class Feed:
-    """The pieces of one attempt up to its first gap, and then the job's outcome."""
+    """The deltas of one attempt up to its first gap, and then the job's outcome."""
 
-    def __init__(self, follower: Follower, full_id: str, result: Awaitable[ChatCompletion]) -> None:
-        self.news = asyncio.Queue[News]()
+    def __init__(
+        self, subscriber: Subscriber, full_id: str, result: Awaitable[ChatCompletion]
+    ) -> None:
+        self.updates = asyncio.Queue[Update]()
         self._attempt: str | None = None
-        self._serial: int | None = 0  # of the piece that is due; None after a gap
+        self._serial: int | None = 0  # of the delta that is due; None after a gap
         # It outlives the response, so that `result` can cancel the job after a hang-up.
-        self._task = asyncio.create_task(self._follow(follower, full_id, result))
+        self._task = asyncio.create_task(self._follow(subscriber, full_id, result))
 
     async def _follow(
-        self, follower: Follower, full_id: str, result: Awaitable[ChatCompletion]
+        self, subscriber: Subscriber, full_id: str, result: Awaitable[ChatCompletion]
     ) -> None:
-        with follower.following(full_id, self._hear):
+        with subscriber.listening(token_channel(full_id), self._hear):
             try:
-                self.news.put_nowait(await result)
+                self.updates.put_nowait(await result)
             except Exception as error:
-                self.news.put_nowait(error)
+                self.updates.put_nowait(error)
 
     def _hear(self, line: str) -> None:
         try:
-            piece = StreamDelta.model_validate_json(line)
-        except ValidationError:  # from another version of lensq; the next piece shows the gap
+            delta = StreamDelta.model_validate_json(line)
+        except ValidationError:  # from another version of lensq; the next delta shows the gap
             return
-        self._attempt = self._attempt or piece.attempt
-        if (piece.attempt, piece.serial) == (self._attempt, self._serial):
-            self._serial = piece.serial + 1
-            self.news.put_nowait(piece)
-        elif piece.attempt == self._attempt:
+        self._attempt = self._attempt or delta.attempt
+        if (delta.attempt, delta.serial) == (self._attempt, self._serial):
+            self._serial = delta.serial + 1
+            self.updates.put_nowait(delta)
+        elif delta.attempt == self._attempt:
             self._serial = None
 
 
-async def stream(feed: Feed, chunks: Chunks) -> StreamingResponse:
+async def stream(feed: Feed, writer: EventWriter) -> StreamingResponse:
     """The response begins with the first token, so an error before that has its own status."""
-    first = await feed.news.get()
+    first = await feed.updates.get()
     if isinstance(first, Exception):
         raise first
-    events = _events(first, feed, chunks)
+    events = _events(first, feed, writer)
     return StreamingResponse(events, media_type="text/event-stream", headers=HEADERS)
 
 
 async def _events(
-    first: StreamDelta | ChatCompletion, feed: Feed, chunks: Chunks
+    first: StreamDelta | ChatCompletion, feed: Feed, writer: EventWriter
 ) -> AsyncIterator[str]:
-    yield chunks.opening(first.system_fingerprint)
-    news: News | None = first
-    while not isinstance(news, ChatCompletion | Exception):
-        if news:
-            yield chunks.delta(news.index, news.reasoning, news.text, news.logprobs)
+    yield writer.opening(first.system_fingerprint)
+    update: Update | None = first
+    while not isinstance(update, ChatCompletion | Exception):
+        if update:
+            yield writer.delta(update.index, update.reasoning, update.text, update.logprobs)
         else:
             yield ": keep-alive\n\n"
         try:
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                news = await feed.news.get()
+                update = await feed.updates.get()
         except TimeoutError:
-            news = None
-    yield "".join(chunks.closing(news))
+            update = None
+    yield "".join(writer.closing(update))
 
 
 def _entries(choice: Choice) -> list[TokenLogprob]:
@@ -165,8 +168,7 @@ def _entries(choice: Choice) -> list[TokenLogprob]:
 def _error(error: Exception) -> str:
     if not isinstance(error, JobError):
         raise error
-    fields = {"message": error.message, "type": "server_error", "param": None, "code": error.code}
-    return _event({"error": fields})
+    return _event(ErrorBody.of(JobError.of(error), 500).model_dump())
 
 
 def _event(body: dict[str, Any]) -> str:

@@ -2,15 +2,14 @@
 
 import asyncio
 import math
-import threading
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from fastapi.concurrency import run_in_threadpool
 
-from lensq.infra.redis.token_stream import Follower
-from lensq.infra.redis.work_queue import QueueError
+from lensq.infra.redis.subscriber import Subscriber
+from lensq.infra.redis.work_queue import ENDED
 from lensq.infra.store.base import StoreError
 from lensq.protocol.job import JobObject
 from lensq.service.jobs import JobService
@@ -18,13 +17,12 @@ from lensq.service.records import full_id_of
 from lensq.service.services import Services
 
 POLL_SECONDS = 5  # a wake-up from Redis can be lost, so the store is asked as well
-LISTEN_SECONDS = 0.2
-REMEMBERED = 512  # endings, for a caller who begins to wait just too late
+REMEMBERED = 512  # ids of ended jobs, for a caller who begins to wait just after the message
 
 
 class Waiting:
     def __init__(self, services: Services) -> None:
-        self.follower = Follower(str(services.settings.redis_url))
+        self.subscriber = Subscriber(str(services.settings.redis_url))
         self._services = services
         self._events: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
         self._lately_ended = deque[str](maxlen=REMEMBERED)
@@ -32,16 +30,12 @@ class Waiting:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        stop = threading.Event()
-        thread = threading.Thread(target=self._listen, args=(asyncio.get_running_loop(), stop))
-        thread.start()
-        following = asyncio.create_task(self.follower.run())
-        try:
-            yield
-        finally:
-            following.cancel()
-            stop.set()
-            await asyncio.to_thread(thread.join)
+        with self.subscriber.listening(ENDED, self._wake):
+            task = asyncio.create_task(self.subscriber.run())
+            try:
+                yield
+            finally:
+                task.cancel()
 
     def close(self) -> None:
         """End every wait, now and from now on."""
@@ -55,12 +49,8 @@ class Waiting:
         """The job once it has ended, or as it is after `seconds` or when the API stops."""
         if job.ended or not seconds:
             return job
-        full_id, event, loop = (
-            full_id_of(tenant, job.id),
-            asyncio.Event(),
-            asyncio.get_running_loop(),
-        )
-        deadline = loop.time() + seconds
+        full_id, event = full_id_of(tenant, job.id), asyncio.Event()
+        deadline = (loop := asyncio.get_running_loop()).time() + seconds
         self._events[full_id].add(event)
         if self._closed or full_id in self._lately_ended:  # since `job` was read, perhaps
             event.set()
@@ -78,17 +68,6 @@ class Waiting:
             self._events[full_id].discard(event)
             if not self._events[full_id]:
                 del self._events[full_id]
-
-    def _listen(self, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:
-        while not stop.is_set():
-            try:
-                for full_id in self._services.queue.ended(LISTEN_SECONDS):
-                    if stop.is_set():
-                        return
-                    if full_id:
-                        loop.call_soon_threadsafe(self._wake, full_id)
-            except QueueError:
-                stop.wait(1)
 
     def _wake(self, full_id: str) -> None:
         self._lately_ended.append(full_id)

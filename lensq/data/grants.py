@@ -2,6 +2,7 @@
 
 from lensq.infra.s3 import S3Path
 from lensq.infra.settings import LOCAL_TENANT, Settings
+from lensq.protocol.errors import JobError
 
 
 class Grants:
@@ -18,6 +19,12 @@ class Grants:
         granted = self._anywhere or any(literal[: len(x)] == x for x in self._granted)
         plain = path.bucket and ":" not in path.bucket and not {".", ".."} & set(literal)
         return bool(granted and plain and not self.in_store(path))
+
+    def require(self, url: str) -> S3Path:
+        """Raises `JobError` unless a batch may read from there."""
+        if not self.cover(path := S3Path.parse(url)):
+            raise JobError("s3_forbidden", f"{path} is outside this tenant's S3 prefixes")
+        return path
 
     def in_store(self, path: S3Path) -> bool:
         return self._store is not None and _parts(path)[: len(self._store)] == self._store

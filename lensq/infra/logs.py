@@ -9,7 +9,7 @@ from typing import Any
 
 # The text of any other error may quote a prompt, as those of pydantic and of a failed lookup do.
 _QUOTES_NO_JOB = (OSError, MemoryError, RuntimeError, ImportError)
-_TICKET = re.compile(r"(?P<tenant>[\w.-]+)/(?P<job>(?:job|batch)_[0-9a-f]{32})")
+_FULL_ID = re.compile(r"(?P<tenant>[\w.-]+)/(?P<job>(?:job|batch)_[0-9a-f]{32})")
 
 
 class _Text(logging.Formatter):
@@ -26,7 +26,7 @@ class _Json(_Text):
             "level": record.levelname,
             "message": (message := record.getMessage()),
         }
-        if full_id := _TICKET.search(message):
+        if full_id := _FULL_ID.search(message):
             line |= full_id.groupdict()
         if record.exc_info:
             line["error"] = self.formatException(record.exc_info)

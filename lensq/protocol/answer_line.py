@@ -37,6 +37,7 @@ class AnswerLine(BaseModel):
     response: ChatCompletion | None = Field(default=None, exclude_if=absent)
     pages: list[AnswerLine] | None = Field(default=None, exclude_if=absent)
     usage: Usage | None = Field(default=None, exclude=True)
+    version: str | None = Field(default=None, exclude=True)  # of the S3 object that was answered
 
     @classmethod
     def of(cls, name: str | None, page: int | None, outcome: Outcome, is_json: bool) -> Self:

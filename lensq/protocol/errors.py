@@ -1,6 +1,6 @@
 """Why a request was refused or a job failed."""
 
-from typing import Self
+from typing import Protocol, Self
 
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
@@ -30,7 +30,19 @@ _STATUS = {
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
+class Coded(Protocol):
+    """A `Problem`, or an error of the engine."""
+
+    @property
+    def code(self) -> str: ...
+
+    @property
+    def message(self) -> str: ...
+
+
 class Problem(BaseModel):
+    """A `JobError` as it is stored and sent."""
+
     code: str
     message: str
 
@@ -46,17 +58,22 @@ class ErrorBody(BaseModel):
     error: ErrorFields
 
     @classmethod
-    def of(cls, status: int, code: str, message: str, param: str | None = None) -> Self:
+    def of(cls, error: JobError, status: int | None = None) -> Self:
+        status = status or error.status
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        return cls(error=ErrorFields(code=code, message=message, type=kind, param=param))
+        return cls(error=ErrorFields(**dict(error.problem), type=kind, param=error.param))
 
 
 class JobError(Exception):
-    """Final: trying the same again would not help. The message is meant for the caller."""
+    """The service's one error for callers. lensq does not retry the work that raised it."""
 
     def __init__(self, code: str, message: str, param: str | None = None) -> None:
         super().__init__(code, message, param)
         self.code, self.message, self.param = code, message, param
+
+    @classmethod
+    def of(cls, cause: Coded) -> Self:
+        return cls(cause.code, cause.message)
 
     def __str__(self) -> str:
         return self.message
@@ -66,12 +83,12 @@ class JobError(Exception):
         return JobError(self.code, f"{place}: {self.message}", place)
 
     @property
+    def status(self) -> int:
+        return _STATUS.get(self.code, 400)
+
+    @property
     def problem(self) -> Problem:
         return Problem(code=self.code, message=self.message)
-
-
-def status_of(code: str) -> int:
-    return _STATUS.get(code, 400)
 
 
 def describe(found: ErrorDetails) -> JobError:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from lensq.protocol.answer_line import AnswerLine, Outcome
 from lensq.protocol.completion import ChatCompletion, absent
-from lensq.protocol.errors import ErrorBody, Problem, status_of
+from lensq.protocol.errors import ErrorBody, JobError, Problem
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.row import BatchRow
 
@@ -49,7 +49,7 @@ class ResultLine(BaseModel):
             assert self.error
             return self.error
         if isinstance(body := self.response.body, ErrorBody):
-            return Problem(code=body.error.code, message=body.error.message)
+            return JobError.of(body.error).problem
         return body
 
 
@@ -77,8 +77,7 @@ def write_line(
     elif outcome.code in _NO_RESPONSE:
         result.error = outcome
     else:
-        status = status_of(outcome.code)
-        body = ErrorBody.of(status, outcome.code, outcome.message)
-        result.response = Response(status_code=status, request_id=result.id, body=body)
+        body = ErrorBody.of(error := JobError.of(outcome))
+        result.response = Response(status_code=error.status, request_id=result.id, body=body)
     # In ASCII, so that no reader takes a character of the text for the end of a line.
     return result.model_dump_json(ensure_ascii=True).encode() + b"\n"

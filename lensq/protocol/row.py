@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from lensq.protocol.chat import ChatRequest
-from lensq.protocol.errors import Problem
+from lensq.protocol.errors import JobError, Problem
 from lensq.protocol.recipe import Recipe
 
 
@@ -25,6 +25,5 @@ class BatchRow(BaseModel):
         assert self.image_url is not None
         return recipe.request(self.image_url)
 
-    def refused(self, code: str, message: str) -> BatchRow:
-        problem = Problem(code=code, message=message)
-        return self.model_copy(update={"body": None, "problem": problem})
+    def refused(self, error: JobError) -> BatchRow:
+        return self.model_copy(update={"body": None, "problem": error.problem})

@@ -16,7 +16,7 @@ from lensq.infra.store.base import Store, StoreError
 from lensq.infra.threads import for_each, map_ahead
 from lensq.protocol.errors import JobError
 from lensq.protocol.file import FILE_ID, FileObject
-from lensq.service.records import full_id_of, full_ids_in
+from lensq.service.records import full_id_of, full_ids_in, read_record
 
 FILES, CONTENTS = "files", "contents"
 
@@ -63,8 +63,7 @@ class Files:
         return stored.file, stored.parts
 
     def stored(self, full_id: str) -> StoredFile | None:
-        record = self._store.get(f"{FILES}/{full_id}")
-        return None if record is None else StoredFile.model_validate_json(record)
+        return read_record(self._store, f"{FILES}/{full_id}", StoredFile)
 
     def list(
         self, tenant: str, after: str = "", oldest_first: bool = False

@@ -1,40 +1,63 @@
-"""A job's life. The order of writes is: open, enqueue; then result, full id, webhook, close.
+"""Single jobs. The order of writes is: open, enqueue; then end, dequeue, webhook, close.
 
-A process may die between any two. Whatever is still open is then found by recovery, and the
-create-only result makes every repeat harmless.
+A process may die between any two. Recovery then finds whatever is still open, and the create-only
+final record makes every repeat harmless.
 """
 
 import hashlib
-import heapq
 import logging
+import re
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import groupby
-from operator import itemgetter
+
+from pydantic import Field
 
 from lensq.infra.redis.client import redis_may_fail
-from lensq.protocol.chat import ChatRequest
-from lensq.protocol.completion import ChatCompletion
+from lensq.protocol.chat import ChatRequest, Metadata
+from lensq.protocol.completion import ChatCompletion, absent
 from lensq.protocol.errors import JobError, Problem
 from lensq.protocol.job import JobObject, JobStatus
-from lensq.service import records
-from lensq.service.records import JOB_ID, OPEN, RESULTS, JobFinalRecord, JobHeader, full_id_of
+from lensq.service.records import FinalRecord, Header, RecordStore, is_tombstone
 from lensq.service.services import Services
 
 log = logging.getLogger(__name__)
 
+JOB_ID = re.compile(r"job_[0-9a-f]{32}")
 EXPIRED = Problem(code="job_expired", message="no worker finished the job before its deadline")
 # Stored digests leave these values out, so a retry that names one must hash as if it did not.
 _NOT_HASHED = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+
+
+class JobHeader(Header):
+    """All of a job but its request, which may be large."""
+
+    model: str
+    created_at: int
+    deadline: float
+    digest: str  # of the request, to tell a retry from another job under the same key
+    metadata: Metadata = Field(default_factory=dict)
+    webhook_url: str | None = Field(default=None, exclude_if=absent)
+
+
+class JobFinalRecord(FinalRecord):
+    header: JobHeader
+    result: ChatCompletion | None = None
+    error: Problem | None = None
+
+
+class JobRecords(RecordStore[JobHeader, JobFinalRecord]):
+    """The body of an open record is the job's request."""
+
+    noun, ids, open_folder, ended_folder = "job", JOB_ID, "open", "results"
+    header_type, final_type = JobHeader, JobFinalRecord
 
 
 class JobService:
     """Methods raise `JobError` for the caller's mistakes and `StoreError` for the store's."""
 
     def __init__(self, services: Services) -> None:
-        self._services, self._store = services, services.store
+        self._services, self._records = services, JobRecords(services.store, self._expire)
 
     def submit(
         self, tenant: str, request: ChatRequest, idempotency_key: str | None = None
@@ -59,53 +82,45 @@ class JobService:
             metadata=metadata,
             webhook_url=request.webhook_url,
         )
-        if not (idempotency_key and self._state(header.full_id)):
+        if not (idempotency_key and self._records.state(header.full_id)):
             self._require_room(tenant)
-            self._store.create(f"{OPEN}/{header.full_id}", records.write_open(header, body))
+            self._records.open(header, body)
         if idempotency_key:
             return self._resolve_retry(header)
         self._enqueue(header)
         return self._view(header, "queued")
 
     def get(self, tenant: str, job_id: str) -> JobObject:
-        return self._view_of(self._find(tenant, job_id))
+        return self._view_of(self._records.find(tenant, job_id))
 
     def list(self, tenant: str, after: str = "") -> Iterator[JobObject]:
-        """A tenant's jobs in order of id. Open ones are listed first, so none slips between."""
-        folders = (f"{OPEN}/{tenant}", f"{RESULTS}/{tenant}")
-        listings = (records.full_ids_in(self._store, x, JOB_ID, f"{x}/{after}") for x in folders)
-        for full_id, _ in groupby(heapq.merge(*listings), key=itemgetter(0)):
-            with skipping_unreadable(full_id):
-                found = self._state(full_id)
-                if found and not _is_deleted(found):
-                    yield self._view_of(found)
+        return self._records.list(tenant, after, self._view_of)
 
     def cancel(self, tenant: str, job_id: str) -> JobObject:
         """A job that has ended stays as it is."""
-        if isinstance(found := self._find(tenant, job_id), JobHeader):
+        if isinstance(found := self._records.find(tenant, job_id), JobHeader):
             self._end(JobFinalRecord(header=found, status="cancelled"))
         return self.get(tenant, job_id)
 
     def notify_again(self, tenant: str, job_id: str) -> JobObject:
-        self._services.webhooks.send_again(_header_of(self._find(tenant, job_id)).full_id)
+        self._services.webhooks.send_again(_header_of(self._records.find(tenant, job_id)).full_id)
         return self.get(tenant, job_id)
 
     def delete(self, tenant: str, job_id: str) -> None:
         """Remove the request and the result. A tombstone keeps a late worker from writing one."""
-        header = _header_of(self._find(tenant, job_id))
+        header = _header_of(self._records.find(tenant, job_id))
         bare = header.model_copy(update={"metadata": {}, "webhook_url": None})
         tombstone = JobFinalRecord(header=bare, status="deleted")
-        self._store.put(f"{RESULTS}/{header.full_id}", tombstone.model_dump_json().encode())
+        self._records.tombstone(tombstone)
         self._close(header.full_id, tombstone)
 
     def start(self, full_id: str) -> tuple[JobHeader, ChatRequest] | None:
         """What a worker needs for a claimed full id. None if the job has ended."""
-        record = self._store.get(f"{OPEN}/{full_id}")
-        if (final := self._final(full_id)) or record is None:
-            self._close(full_id, final)
-            return None
-        header = records.read_header(record)
-        return None if self._expire(header) else (header, records.read_request(record))
+        found, body = self._records.load(full_id)
+        if isinstance(found, JobHeader):
+            return found, ChatRequest.model_validate_json(body)
+        self._close(full_id, found)
+        return None
 
     def commit(self, header: JobHeader, outcome: ChatCompletion | Problem) -> None:
         if self._expire(header):
@@ -116,51 +131,32 @@ class JobService:
             self._end(JobFinalRecord(header=header, status="completed", result=outcome))
 
     def resume(self, full_id: str) -> None:
-        """Carry an open job on from wherever its life was cut off."""
-        found = self._state(full_id)
+        """Carry an open job on from wherever a kill cut it off."""
+        found = self._records.state(full_id)
         if isinstance(found, JobHeader):
             self._services.queue.add(found.model, full_id)
         else:
             self._close(full_id, found)
 
     def _require_room(self, tenant: str) -> None:
-        if self._services.open_jobs.get(tenant, 0) >= (
-            most := self._services.settings.max_open_jobs
-        ):
+        counts, most = self._services.open_jobs, self._services.settings.max_open_jobs
+        if counts.get(tenant, 0) >= most:
             with redis_may_fail():
-                self._services.open_jobs[tenant] = self._services.queue.open_jobs(tenant)
-            if self._services.open_jobs[tenant] >= most:
+                counts[tenant] = self._services.queue.open_jobs(tenant)
+            if counts[tenant] >= most:
                 message = f"a tenant may have {most:,} unfinished jobs; wait, or send a batch"
                 raise JobError("too_many_open", message)
 
     def _resolve_retry(self, header: JobHeader) -> JobObject:
         """The job that holds this idempotency key, whoever wrote it."""
-        found = self._state(header.full_id) or header
-        if _is_deleted(found):
+        found = self._records.state(header.full_id) or header
+        if is_tombstone(found):
             raise JobError("idempotency_conflict", "the job with this Idempotency-Key was deleted")
         if _header_of(found).digest != header.digest:
             raise JobError("idempotency_conflict", "this Idempotency-Key has another request")
         if isinstance(found, JobHeader):
             self._enqueue(found)
         return self._view_of(found)
-
-    def _find(self, tenant: str, job_id: str) -> JobHeader | JobFinalRecord:
-        found = self._state(full_id_of(tenant, job_id)) if JOB_ID.fullmatch(job_id) else None
-        if found is None or _is_deleted(found):
-            raise JobError("job_not_found", "there is no such job")
-        return found
-
-    def _state(self, full_id: str) -> JobHeader | JobFinalRecord | None:
-        """The open record is read first: it goes only after the result is there."""
-        record = self._store.get(f"{OPEN}/{full_id}", first=records.HEADER_BYTES)
-        if (final := self._final(full_id)) or record is None:
-            return final
-        header = records.read_header(record)
-        return self._final(full_id) if self._expire(header) else header
-
-    def _final(self, full_id: str) -> JobFinalRecord | None:
-        record = self._store.get(f"{RESULTS}/{full_id}")
-        return None if record is None else JobFinalRecord.model_validate_json(record)
 
     def _expire(self, header: JobHeader) -> bool:
         if late := time.time() > header.deadline:
@@ -170,15 +166,14 @@ class JobService:
     def _end(self, final: JobFinalRecord) -> None:
         """The first writer wins."""
         full_id = final.header.full_id
-        won = self._store.create(f"{RESULTS}/{full_id}", final.model_dump_json().encode())
+        won = self._records.end(final)
         log.debug("%s %s", full_id, final.status if won else "had ended already")
-        self._close(full_id, final if won else self._final(full_id))
+        self._close(full_id, final if won else self._records.final(full_id))
 
     def _enqueue(self, header: JobHeader) -> None:
         with redis_may_fail():
-            self._services.open_jobs[header.tenant] = self._services.queue.add(
-                header.model, header.full_id
-            )
+            count = self._services.queue.add(header.model, header.full_id)
+            self._services.open_jobs[header.tenant] = count
 
     def _close(self, full_id: str, final: JobFinalRecord | None) -> None:
         with redis_may_fail():
@@ -187,7 +182,7 @@ class JobService:
             self._services.webhooks.forget(full_id)
         elif final and final.header.webhook_url:
             self._services.webhooks.start(full_id, final.header.webhook_url, f"job.{final.status}")
-        self._store.delete(f"{OPEN}/{full_id}")
+        self._records.close(full_id)
 
     def _view_of(self, found: JobHeader | JobFinalRecord) -> JobObject:
         if isinstance(found, JobFinalRecord):
@@ -214,15 +209,3 @@ class JobService:
 
 def _header_of(found: JobHeader | JobFinalRecord) -> JobHeader:
     return found if isinstance(found, JobHeader) else found.header
-
-
-def _is_deleted(found: JobHeader | JobFinalRecord) -> bool:
-    return isinstance(found, JobFinalRecord) and found.status == "deleted"
-
-
-@contextmanager
-def skipping_unreadable(full_id: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError:
-        log.error("the record of %s is damaged, or from a newer lensq", full_id)

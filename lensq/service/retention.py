@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
 from lensq.infra.settings import HOUR
 from lensq.infra.store.base import Store
@@ -12,7 +13,6 @@ from lensq.protocol.file import FILE_ID
 from lensq.service.batches.idempotency import KEY_NAME, KEYS
 from lensq.service.batches.records import (
     BATCH_ID,
-    ENDED,
     WORK,
     BatchFinalRecord,
     BatchHeader,
@@ -20,10 +20,10 @@ from lensq.service.batches.records import (
 )
 from lensq.service.batches.service import BatchService
 from lensq.service.files import CONTENTS, FILES
-from lensq.service.jobs import skipping_unreadable
-from lensq.service.records import JOB_ID, OPEN, RESULTS, full_id_of, full_ids_in
+from lensq.service.jobs import JobRecords
+from lensq.service.records import RecordStore, full_id_of, full_ids_in, skipping_unreadable
 from lensq.service.services import Services
-from lensq.service.watch.events import TAKEN
+from lensq.service.watch.source import TAKEN
 
 UPLOAD_SECONDS = 6 * HOUR  # parts that have no file yet may be on their way to one
 DRAFT_SECONDS = HOUR  # an older draft is a write that a kill cut off, and may hold a user's data
@@ -33,9 +33,7 @@ def sweep(services: Services) -> None:
     store, settings = services.store, services.settings
     # A worker may commit until the deadline, and only a stored final record would stop it.
     cutoff = time.time() - settings.deadline_seconds - settings.retention_seconds
-    for full_id, modified in full_ids_in(store, RESULTS, JOB_ID):
-        if modified < cutoff and store.get(f"{OPEN}/{full_id}", first=1) is None:
-            _remove_final_record(services, RESULTS, full_id)
+    _sweep_final_records(services, JobRecords(store), cutoff)
     for folder in (KEYS, TAKEN):
         for full_id, modified in full_ids_in(store, folder, KEY_NAME):
             if modified < cutoff:
@@ -48,29 +46,27 @@ def sweep(services: Services) -> None:
     _sweep_files(services)
 
 
-def _remove_final_record(services: Services, folder: str, full_id: str) -> None:
-    if not services.webhooks.is_due(full_id):
-        services.webhooks.forget(full_id)
-        services.store.delete(f"{folder}/{full_id}")
+def _sweep_final_records(services: Services, records: RecordStore[Any, Any], cutoff: float) -> None:
+    for full_id, modified in records.ended_ids():
+        if modified < cutoff and not (
+            records.is_open(full_id) or services.webhooks.is_due(full_id)
+        ):
+            services.webhooks.forget(full_id)
+            records.forget(full_id)
 
 
 def _sweep_batches(services: Services) -> None:
-    store, cutoff = services.store, time.time() - services.settings.bulk_retention_seconds
-    for full_id, modified in full_ids_in(store, ENDED, BATCH_ID):
-        if modified < cutoff and store.get(BatchRecords(store, full_id).open_key, first=1) is None:
-            _remove_final_record(services, ENDED, full_id)
+    store, records = services.store, BatchRecords(services.store)
+    _sweep_final_records(services, records, time.time() - services.settings.bulk_retention_seconds)
     for full_id, _ in _folders(store, WORK, BATCH_ID):
         with skipping_unreadable(full_id):
-            records = BatchRecords(store, full_id)
-            found = records.state()
-            if found is None:
-                store.clear(records.folder)
-            elif isinstance(found, BatchFinalRecord) and found.status == "deleted":
-                BatchService(services).erase(found.header)
-            elif isinstance(
-                found, BatchFinalRecord
-            ):  # a late worker or planner may have written since
-                BatchService(services).tidy(found)
+            match records.state(full_id):
+                case None:
+                    store.clear(f"{WORK}/{full_id}")
+                case BatchFinalRecord(status="deleted", header=header):
+                    BatchService(services).erase(header)
+                case BatchFinalRecord() as final:  # a late worker or planner may have written since
+                    BatchService(services).tidy(final)
 
 
 def _sweep_files(services: Services) -> None:
@@ -85,8 +81,8 @@ def _sweep_files(services: Services) -> None:
     for full_id, modified in _folders(store, CONTENTS, FILE_ID):
         with skipping_unreadable(full_id):
             tenant, file_id = full_id.split("/")
-            batch = BatchRecords(store, full_id_of(tenant, f"batch_{file_id.split('-')[1]}"))
-            if not isinstance(batch.state(), BatchHeader):
+            batch = full_id_of(tenant, f"batch_{file_id.split('-')[1]}")
+            if not isinstance(BatchRecords(store).state(batch), BatchHeader):
                 stored = services.files.stored(full_id)
                 if (not stored.file) if stored else modified < now - UPLOAD_SECONDS:
                     store.clear(f"{CONTENTS}/{full_id}")

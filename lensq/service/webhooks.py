@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import random
+import re
 import time
 from datetime import UTC, datetime
 from typing import Literal
@@ -23,13 +24,15 @@ from lensq.infra.settings import HOUR, Settings
 from lensq.infra.store.base import Store
 from lensq.protocol.errors import JobError
 from lensq.protocol.job import Webhook, WebhookAttempt
+from lensq.service.records import read_record
 
 log = logging.getLogger(__name__)
 
 LOG, DUE = "webhooks/log", "webhooks/due"
+SUBJECT_ID = re.compile(r"(job|batch)_[0-9a-f]{32}")
 PAUSES = (5, 60, 300, 1800, *(hours * HOUR for hours in (2, 5, 10, 14, 20, 24)))
 SEND_SECONDS = 15
-KEPT_ATTEMPTS = 50
+MOST_ATTEMPTS_LOGGED = 50
 OVERLOADED = (429, 502, 503, 504)
 GONE = 410  # the receiver's way to ask for no more tries
 
@@ -48,12 +51,8 @@ class Webhooks:
     def __init__(
         self, settings: Settings, store: Store, task_queue: TaskQueue, fleet: Fleet
     ) -> None:
-        self._settings, self._store, self._task_queue, self._fleet = (
-            settings,
-            store,
-            task_queue,
-            fleet,
-        )
+        self._settings, self._store = settings, store
+        self._task_queue, self._fleet = task_queue, fleet
         self._outbound = Outbound(settings.trusted_hosts)
 
     def check(self, tenant: str, url: str | None) -> None:
@@ -108,7 +107,7 @@ class Webhooks:
 
     def resume(self, full_id: str) -> None:
         if (delivery := self._read(full_id)) and delivery.next_at:
-            self._want(full_id, delivery)
+            self._schedule(full_id, delivery)
         else:
             self._store.delete(f"{DUE}/{full_id}")
 
@@ -137,7 +136,7 @@ class Webhooks:
         """While the receiver was answering, the caller may have deleted it or asked again."""
         if (delivery := self._read(full_id)) is None:
             return
-        delivery.attempts = [*delivery.attempts, attempt][-KEPT_ATTEMPTS:]
+        delivery.attempts = [*delivery.attempts, attempt][-MOST_ATTEMPTS_LOGGED:]
         if delivery.next_at == before.next_at:
             pause = PAUSES[delivery.failures] if delivery.failures < len(PAUSES) else None
             delivery.failures = delivery.failures + 1 if attempt.error else 0
@@ -158,17 +157,18 @@ class Webhooks:
 
     def _mark_due(self, full_id: str, delivery: Delivery) -> None:
         self._store.put(f"{DUE}/{full_id}", b"")
-        self._want(full_id, delivery)
+        self._schedule(full_id, delivery)
 
-    def _want(self, full_id: str, delivery: Delivery) -> None:
+    def _schedule(self, full_id: str, delivery: Delivery) -> None:
         assert delivery.next_at
-        lane = f"{full_id.partition('/')[0]} {urlsplit(delivery.url).netloc.rpartition('@')[2]}"
+        receiver = f"{full_id.partition('/')[0]} {urlsplit(delivery.url).netloc.rpartition('@')[2]}"
         with redis_may_fail():
-            self._task_queue.schedule(Task("notify", full_id, lane), delivery.next_at - time.time())
+            self._task_queue.schedule(
+                Task("notify", full_id, receiver), delivery.next_at - time.time()
+            )
 
     def _read(self, full_id: str) -> Delivery | None:
-        record = self._store.get(f"{LOG}/{full_id}")
-        return None if record is None else Delivery.model_validate_json(record)
+        return read_record(self._store, f"{LOG}/{full_id}", Delivery)
 
     def _write(self, full_id: str, delivery: Delivery) -> None:
         self._store.put(f"{LOG}/{full_id}", delivery.model_dump_json().encode())

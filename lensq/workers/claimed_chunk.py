@@ -14,7 +14,7 @@ from lensq.protocol.answer_line import Outcome
 from lensq.protocol.result_line import row_id
 from lensq.protocol.row import BatchRow
 from lensq.service.batches.chunks import Chunk, ChunkKey, RowResult
-from lensq.service.batches.records import BatchHeader, BatchRecords
+from lensq.service.batches.records import BatchHeader, BatchRecords, batch_task
 from lensq.service.services import Services
 from lensq.workers.pipeline import Pipeline, Row
 
@@ -33,7 +33,7 @@ class ClaimedChunk:
         self.tenant = full_id.partition("/")[0]
         self.sources = services.fetcher(self.tenant)
         self.results: list[RowResult] = []
-        self._services, self._batch = services, BatchRecords(services.store, self.key.batch)
+        self._services, self._records = services, BatchRecords(services.store)
         self._writing, self._written = threading.Lock(), 0
 
     def start(self) -> asyncio.Task[None]:
@@ -72,7 +72,7 @@ class ClaimedChunk:
 
     def _write_if_open(self, chunk: Chunk) -> None:
         try:
-            if isinstance(self._batch.state(), BatchHeader):
+            if isinstance(self._records.state(self.key.batch), BatchHeader):
                 self._write(chunk)
         except StoreError as error:
             log.warning("rows of %s are not written yet: %s", self.key.full_id, error)
@@ -89,7 +89,7 @@ class ClaimedChunk:
             if chunk is None or chunk.is_done:
                 self._services.queue.remove(self.key.full_id)
             pause = GATHER_SECONDS if self.key.number > SMALL_CHUNKS else 0
-            self._services.task_queue.schedule(self._batch.task("advance"), pause)
+            self._services.task_queue.schedule(batch_task("advance", self.key.batch), pause)
 
 
 @dataclass

@@ -6,8 +6,7 @@ from functools import partial
 from lensq.infra.redis.token_stream import publisher_for
 from lensq.infra.store.base import StoreError
 from lensq.protocol.answer_line import Outcome
-from lensq.service.jobs import JobService
-from lensq.service.records import JobHeader
+from lensq.service.jobs import JobHeader, JobService
 from lensq.service.services import Services
 from lensq.workers.pipeline import Pipeline, Row
 

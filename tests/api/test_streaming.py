@@ -188,7 +188,7 @@ def test_streams_share_one_connection_hear_only_their_job_and_outlive_its_loss(s
         own.say(0, str(n))
     assert [own.read(2)[1] for own in calls] == [str(n) for n in range(20)]
     [line] = [x for x in service.redis.client_list() if int(x["sub"]) > 1]
-    assert line["sub"] == "20"
+    assert line["sub"] == "21"  # one channel for each stream, and one for ended jobs
     service.redis.client_kill_filter(_id=line["id"])
     eventually(lambda: len(service.redis.pubsub_channels("lensq:live:*")) == 20, seconds=10)
     calls[0].say(1, "+")

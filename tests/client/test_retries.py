@@ -10,7 +10,7 @@ import pytest
 import lensq
 from lensq.client import connection
 from lensq.infra import retry
-from lensq.protocol.errors import ErrorBody
+from lensq.protocol.errors import ErrorBody, JobError
 from tests.support.http_mock import MockServer, Reply
 
 JSON = {"Content-Type": "application/json", "Connection": "close"}
@@ -23,7 +23,9 @@ def accepted(body):
 
 def refusal(status, code, **headers):
     return Reply(
-        status, ErrorBody.of(status, code, code).model_dump_json().encode(), JSON | headers
+        status,
+        ErrorBody.of(JobError(code, code), status).model_dump_json().encode(),
+        JSON | headers,
     )
 
 

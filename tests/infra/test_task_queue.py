@@ -1,11 +1,11 @@
 import pytest
 import redis
 
-from lensq.infra.redis.task_queue import FIRST_WIDTH, TENANT_WIDTHS, Task, TaskQueue
+from lensq.infra.redis.task_queue import FIRST_LIMIT, TENANT_LIMITS, Task, TaskQueue
 from tests.support.waiting import eventually
 
-TENANT_WIDTH = TENANT_WIDTHS["notify"]
-A = Task("notify", "a", "lane")
+TENANT_LIMIT = TENANT_LIMITS["notify"]
+A = Task("notify", "a", "key")
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_task_wanted_while_it_runs_runs_again_afterwards(task_queue):
 
 
 def test_a_task_comes_again_unless_its_hold_is_renewed(task_queue, redis_url):
-    brief, other = TaskQueue(redis_url, hold_seconds=0.2), Task("notify", "b", "lane")
+    brief, other = TaskQueue(redis_url, hold_seconds=0.2), Task("notify", "b", "key")
     brief.schedule(A)
     brief.schedule(other)
     take(brief)
@@ -48,19 +48,19 @@ def test_a_task_comes_again_unless_its_hold_is_renewed(task_queue, redis_url):
     assert eventually(lambda: take(task_queue)) == [A]
 
 
-def test_a_lane_narrows_after_a_failure_widens_with_success_and_holds_up_no_other(task_queue):
+def test_a_keys_limit_drops_after_a_failure_grows_with_success_and_holds_up_no_other(task_queue):
     for n in range(100):
         task_queue.schedule(Task("notify", str(n), "dead"))
     task_queue.schedule(A)
     *dead, alive = take(task_queue)
-    assert len(dead) == FIRST_WIDTH
+    assert len(dead) == FIRST_LIMIT
     assert alive == A
-    widths = []
+    limits = []
     for went_well in (False, True, True, True):
         for task in dead:
             task_queue.finish(task, went_well)
-        widths.append(len(dead := take(task_queue)))
-    assert widths == [1, 2, 4, 8]
+        limits.append(len(dead := take(task_queue)))
+    assert limits == [1, 2, 4, 8]
 
 
 def test_what_finds_no_room_comes_next_time(task_queue):
@@ -70,10 +70,10 @@ def test_what_finds_no_room_comes_next_time(task_queue):
     assert {task for _ in range(3) for task in take(task_queue, 2)} == set(tasks)
 
 
-def test_one_tenants_many_lanes_leave_room_for_another(task_queue):
-    for n in range(3 * TENANT_WIDTH):
+def test_one_tenants_many_keys_leave_room_for_another(task_queue):
+    for n in range(3 * TENANT_LIMIT):
         task_queue.schedule(Task("notify", str(n), f"greedy host-{n}"))
     task_queue.schedule(A)
-    taken = take(task_queue, 2 * TENANT_WIDTH) + take(task_queue, 2 * TENANT_WIDTH)
-    assert len(taken) == TENANT_WIDTH + 1
+    taken = take(task_queue, 2 * TENANT_LIMIT) + take(task_queue, 2 * TENANT_LIMIT)
+    assert len(taken) == TENANT_LIMIT + 1
     assert taken[-1] == A

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import redis
 
-from lensq.infra.redis.work_queue import WorkQueue
+from lensq.infra.redis.work_queue import ENDED, WorkQueue
 from tests.support.waiting import eventually
 
 
@@ -44,23 +44,22 @@ def test_what_is_handed_back_can_be_taken_at_once_unless_it_is_renewed(queue):
     assert eventually(lambda: claim(queue, "other"), seconds=5) == ["b"]
 
 
-def test_removing_a_ticket_ends_its_claim_wakes_waiters_and_leaves_nothing(queue, redis_url):
+def test_removing_an_id_ends_its_claim_wakes_waiters_and_leaves_nothing(queue, redis_url):
     queue.add("m", "a")
     claim(queue, "w")
-    ended = queue.ended(patience=0.05)
-    assert next(ended) is None
-    queue.remove("a")
-    assert next(filter(None, ended)) == "a"
-    assert queue.renew("w", ["a"]) == ["a"]
     raw = redis.Redis.from_url(redis_url)
+    with raw.pubsub() as channel:
+        channel.subscribe(ENDED)
+        assert eventually(channel.get_message)["type"] == "subscribe"
+        queue.remove("a")
+        assert eventually(channel.get_message)["data"] == b"a"
+    assert queue.renew("w", ["a"]) == ["a"]
     assert raw.keys() == [b"lensq:jobs:m"]
     assert raw.xlen("lensq:jobs:m") == 0
 
 
 @pytest.mark.parametrize("lost", ["lensq:jobs:m", "lensq:places"])
-def test_a_ticket_that_redis_has_half_lost_is_unknown_and_can_be_added_again(
-    queue, redis_url, lost
-):
+def test_an_id_that_redis_has_half_lost_is_unknown_and_can_be_added_again(queue, redis_url, lost):
     queue.add("m", "a")
     claim(queue, "w")
     redis.Redis.from_url(redis_url).delete(lost)

@@ -121,8 +121,8 @@ def test_recovery_puts_back_what_redis_lost_and_only_that(services, redis_url):
 
 def test_a_job_is_accepted_while_redis_is_down(tmp_path, redis_url):
     cut_off = connect(tmp_path, f"unix://{tmp_path}/nothing")
-    job = cut_off.submit("t", request())
-    assert cut_off.get("t", job.id).status == "queued"
+    job = JobService(cut_off).submit("t", request())
+    assert JobService(cut_off).get("t", job.id).status == "queued"
     services = connect(tmp_path, redis_url)
     recover(services)
     assert [header.id for header in take(services)] == [job.id]
@@ -134,8 +134,8 @@ def test_a_kill_at_any_step_leaves_one_result_or_no_job(tmp_path, redis_url):
         services, calls, accepted = connect(tmp_path / str(last), redis_url), count(), False
         doomed = mortal(services, calls, last)
         try:
-            accepted = bool(doomed.submit("t", request()))
-            doomed.commit(*take(doomed), FIRST)
+            accepted = bool(JobService(doomed).submit("t", request()))
+            JobService(doomed).commit(*take(doomed), FIRST)
             break
         except KilledError:
             written = bool(stored(services, "results"))

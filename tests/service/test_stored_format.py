@@ -17,7 +17,7 @@ from lensq.service.batches.records import BatchInputSpec
 from lensq.service.batches.service import BatchService
 from lensq.service.jobs import JobService
 from lensq.service.recovery import recover
-from lensq.service.watch.recipe_changes import digest_of
+from lensq.service.watch.recipes import digest_of
 from tests.support.batch_driver import connect, lines, settle
 
 WRITTEN_AT = 1798900000

@@ -121,7 +121,7 @@ def test_a_url_that_could_not_be_served_is_refused_at_once(services, receiver, t
             (unsigned, receiver.url, "LENSQ_WEBHOOK_SECRET"),
         ]:
             with pytest.raises(JobError, match=f"webhook_url: .*{said}"):
-                service.submit(LOCAL_TENANT, request(webhook_url=url))
+                JobService(service).submit(LOCAL_TENANT, request(webhook_url=url))
     assert list(JobService(services).list(LOCAL_TENANT)) == []
 
 
@@ -133,8 +133,8 @@ def test_a_failure_at_any_step_loses_no_webhook(tmp_path, redis_url, receiver, h
         services, calls = connect(tmp_path / str(last), redis_url, **settings), count()
         doomed = mortal(services, calls, last, how)
         with suppress(*FAILURES):
-            job = doomed.submit(LOCAL_TENANT, request(webhook_url=f"{receiver.url}/"))
-            doomed.cancel(LOCAL_TENANT, job.id)
+            job = JobService(doomed).submit(LOCAL_TENANT, request(webhook_url=f"{receiver.url}/"))
+            JobService(doomed).cancel(LOCAL_TENANT, job.id)
             send_due(doomed)
         if next(calls) <= last:
             break

@@ -9,12 +9,11 @@ from lensq.protocol.batch import OUTPUT_KINDS, CreateBatchRequest
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.completion import ChatCompletion
 from lensq.protocol.errors import JobError
-from lensq.service.batches.advancing import advance
 from lensq.service.batches.chunks import Chunk, ChunkKey, RowResult
 from lensq.service.batches.idempotency import Call
-from lensq.service.batches.planning import plan
 from lensq.service.batches.service import BatchService
 from lensq.service.services import Services
+from lensq.service.tasks.dispatcher import run_task
 
 ANSWERS = count()
 
@@ -60,6 +59,14 @@ def submit(services, content, call=None, **order):
     )
 
 
+def plan(services, full_id):
+    run_task(services, "plan", full_id)
+
+
+def advance(services, full_id):
+    run_task(services, "advance", full_id)
+
+
 def run_tasks(services):
     """Until none is due. True if any was."""
     ran = False
@@ -68,7 +75,7 @@ def run_tasks(services):
         + services.task_queue.take("plan", 99)[0]
     ):
         for task in tasks:
-            {"plan": plan, "advance": advance}[task.kind](services, task.full_id)
+            run_task(services, task.kind, task.full_id)
             services.task_queue.finish(task, went_well=True)
         ran = True
     return ran

@@ -17,9 +17,9 @@ router = APIRouter(prefix="/v1/batches")
 
 @router.post("")
 def submit(
-    services: AppServices, tenant: Caller, call: ThisCall, order: BatchRequestBody
+    services: AppServices, tenant: Caller, call: ThisCall, body: BatchRequestBody
 ) -> BatchObject:
-    return BatchService(services).submit(tenant, order, call)
+    return BatchService(services).submit(tenant, body, call)
 
 
 @router.get("")

@@ -9,8 +9,7 @@ from lensq.api.dependencies import AppServices, Body, Caller, IdempotencyKey, Wa
 from lensq.api.listing import Deleted, ListPage
 from lensq.protocol.errors import JobError
 from lensq.protocol.job import JobObject
-from lensq.service.jobs import JobService
-from lensq.service.records import JOB_ID
+from lensq.service.jobs import JOB_ID, JobService
 
 router = APIRouter(prefix="/v1/jobs")
 

@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from lensq.api.dependencies import AppServices, Body, Caller, IdempotencyKey, Waiter
-from lensq.api.streaming import Chunks, Feed, stream
+from lensq.api.streaming import EventWriter, Feed, stream
 from lensq.api.waiting import Waiting
 from lensq.protocol.completion import ChatCompletion
 from lensq.protocol.errors import JobError
@@ -48,8 +48,8 @@ async def complete(
     result = _result_of(job, request, services, waiting, tenant, key)
     if not body.stream:
         return await result
-    feed = Feed(waiting.follower, full_id_of(tenant, job.id), result)
-    return await stream(feed, Chunks(job, body))
+    feed = Feed(waiting.subscriber, full_id_of(tenant, job.id), result)
+    return await stream(feed, EventWriter(job, body))
 
 
 async def _result_of(
@@ -61,15 +61,15 @@ async def _result_of(
     key: str | None,
 ) -> ChatCompletion:
     """A caller who hangs up cancels the job, unless a key lets them come back for it."""
-    ending = asyncio.create_task(waiting.until_ended(tenant, job))
+    ended = asyncio.create_task(waiting.until_ended(tenant, job))
     hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
     try:
-        await asyncio.wait([ending, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([ended, hang_up], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        ending.cancel()
+        ended.cancel()
         hang_up.cancel()
-    if ending.done():
-        job = ending.result()
+    if ended.done():
+        job = ended.result()
     if not job.ended:
         if not key:
             await run_in_threadpool(JobService(services).cancel, tenant, job.id)
@@ -77,7 +77,7 @@ async def _result_of(
     if job.result:
         return job.result
     if job.error:
-        raise JobError(job.error.code, job.error.message)
+        raise JobError.of(job.error)
     raise JobError("job_cancelled", "the job was cancelled")
 
 

@@ -62,7 +62,7 @@ def read_rows(file: IO[bytes], has_recipe: bool) -> Iterator[BatchRow]:
             while line and not line.endswith("\n"):
                 line = text.readline(2**20)
             message = f"a row may have {MAX_ROW_CHARACTERS // 2**20} MiB at most"
-            yield BatchRow(line=number).refused("request_too_large", message)
+            yield BatchRow(line=number).refused(JobError("request_too_large", message))
         elif line := line.strip("\ufeff \t\n"):  # files that were joined have a mark at each start
             row = _row(number, line, has_recipe)
             if number == 1 and row.problem and row.problem.message == _NOT_UTF8:
@@ -75,16 +75,18 @@ def _row(number: int, line: str, has_recipe: bool) -> BatchRow:
         check_values(line)
         given = _Line.model_validate_json(line)
     except JobError as error:
-        return BatchRow(line=number).refused(error.code, error.message)
+        return BatchRow(line=number).refused(error)
     except ValidationError as error:
         row, refusal = BatchRow(line=number), _explain(line, error.errors(include_input=False)[0])
         with suppress(ValidationError):
             row.custom_id = _Named.model_validate_json(line).custom_id
-        return row.refused(refusal.code, refusal.message)
+        return row.refused(refusal)
     row = BatchRow(line=number, custom_id=given.custom_id, body=given.body)
     if given.image_url is not None:
         if not has_recipe:
-            return row.refused("invalid_request", "a row with an image_url needs a recipe")
+            return row.refused(
+                JobError("invalid_request", "a row with an image_url needs a recipe")
+            )
         row.image_url = given.image_url
     return row
 

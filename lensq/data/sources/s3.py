@@ -1,6 +1,6 @@
 """The objects under a prefix in S3, and the bytes of a table that is stored there."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lensq.data.grants import Grants
@@ -21,16 +21,21 @@ class S3PrefixSource:
     does not exist gives no row. Without them such a name gives a row, which fails when it is read.
     """
 
-    def __init__(self, path: S3Path, grants: Grants | None = None) -> None:
+    def __init__(
+        self, path: S3Path, grants: Grants | None = None, keys: list[str] | None = None
+    ) -> None:
+        """With `keys`, only those objects are looked up, and nothing is listed."""
         self.skipped = Skipped(count=0, example=None)
-        self._path, self._grants = path, grants
+        self._path, self._grants, self._keys = path, grants, keys
 
     def rows(self) -> Iterator[BatchRow]:
-        return rows_of(self.objects())
+        """Each row is pinned to the version of its object that was listed."""
+        for line, found in enumerate(self.objects(), 1):
+            url = str(found.path)
+            yield BatchRow(line=line, custom_id=url, image_url=url, version=found.version)
 
-    def objects(self, keys: list[str] | None = None) -> Iterator[S3Object]:
-        """With `keys`, only those objects are looked up, and nothing is listed."""
-        path, folder, empty = self._path, self._path / "", True
+    def objects(self) -> Iterator[S3Object]:
+        path, keys, folder, empty = self._path, self._keys, self._path / "", True
         named = (S3Path(path.bucket, key) for key in keys or ())
         with _refusal_explained(path):
             for found in filter(None, map_ahead(S3Path.look, named)) if keys else folder.list():
@@ -42,13 +47,6 @@ class S3PrefixSource:
                     yield found
             if empty and path.name and (alone := path.head() if self._grants else S3Object(path)):
                 yield alone
-
-
-def rows_of(objects: Iterable[S3Object]) -> Iterator[BatchRow]:
-    """Each row is pinned to the version of its object that was listed."""
-    for line, found in enumerate(objects, 1):
-        url = str(found.path)
-        yield BatchRow(line=line, custom_id=url, image_url=url, version=found.version)
 
 
 def read_parts(path: S3Path) -> Iterator[bytes]:

@@ -9,24 +9,23 @@ from typing import Any
 import redis
 from redis.exceptions import RedisError as QueueError
 
-__all__ = ["TIMEOUT", "QueueError", "RedisClient", "redis_may_fail"]
+__all__ = ["OPTIONS", "TIMEOUT", "QueueError", "RedisClient", "redis_may_fail"]
 
 log = logging.getLogger(__name__)
 
 TIMEOUT = 5  # seconds; a blocking read must be shorter
+OPTIONS: dict[str, Any] = {
+    "decode_responses": True,
+    "socket_timeout": TIMEOUT,
+    "socket_connect_timeout": TIMEOUT,
+    "protocol": 2,
+}
 
 
 class RedisClient:
     def __init__(self, url: str, prelude: str) -> None:
         """`prelude` is Lua that every script starts with."""
-        self._redis: Any = redis.Redis.from_url(
-            url,
-            decode_responses=True,
-            protocol=2,
-            socket_timeout=TIMEOUT,
-            socket_connect_timeout=TIMEOUT,
-            max_connections=1024,
-        )
+        self._redis: Any = redis.Redis.from_url(url, max_connections=1024, **OPTIONS)
         self._script = cache(lambda script: self._redis.register_script(prelude + script))
 
     def _run(self, script: str, *arguments: str | float) -> Any:

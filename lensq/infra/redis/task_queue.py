@@ -1,11 +1,11 @@
 """Which tasks are due, and when. All of it can be rebuilt from the store.
 
 Celery on Redis can neither wait three days nor merge equal messages, so a task stays here until it
-is due. A task is then held, so that it runs once at a time; wanted again meanwhile, it runs again.
+is due. It is then held while it runs. If it is scheduled again meanwhile, it runs again afterwards.
 
-Tasks share a lane if one cause can slow them all, such as a dead receiver. A lane runs few tasks at
-once: one more with each that goes well, and only one after a failure.
-A lane's name starts with its tenant's, and all of one tenant's lanes have a bound together.
+Tasks share a concurrency key if one cause can slow them all, such as a dead webhook receiver. Each
+key has a limit on running tasks, which grows by one with each success and drops to one after a
+failure. A key starts with its tenant's name, and all of a tenant's keys also share one limit.
 """
 
 import time
@@ -17,83 +17,80 @@ from lensq.infra.redis.client import RedisClient
 TaskKind = Literal["plan", "advance", "notify"]
 
 WAKE = "lensq:agenda:wake"
-FIRST_WIDTH, MOST_WIDTH = 4, 32
-TENANT_WIDTHS: dict[TaskKind, int] = {
-    "plan": 4,
-    "advance": 12,
-    "notify": 64,
-}  # each below the threads
+FIRST_LIMIT, MOST_LIMIT = 4, 32
+# Each is below the number of threads for its kind, so that one tenant cannot take them all.
+TENANT_LIMITS: dict[TaskKind, int] = {"plan": 4, "advance": 12, "notify": 64}
 
-# `lanes` is ordered by when each lane next needs a look. `known` holds every task's full id.
+# `keys` holds the concurrency keys, ordered by when each next needs a look. `known` holds all ids.
 _PRELUDE = f"""
-local lanes, now = 'lensq:agenda:' .. ARGV[1], tonumber(ARGV[2])
-local known, widths = lanes .. ':known', lanes .. ':widths'
-local function due(lane) return lanes .. ':due:' .. lane end
-local function held(lane) return lanes .. ':held:' .. lane end
-local function theirs(lane) return lanes .. ':tenant:' .. string.match(lane, '^[^ /]*') end
-local function width(lane) return tonumber(redis.call('HGET', widths, lane)) or {FIRST_WIDTH} end
-local function first(key, after)
-  return tonumber(redis.call('ZRANGEBYSCORE', key, after, 'inf', 'WITHSCORES', 'LIMIT', 0, 1)[2])
+local keys, now = 'lensq:agenda:' .. ARGV[1], tonumber(ARGV[2])
+local known, limits = keys .. ':known', keys .. ':widths'
+local function due(key) return keys .. ':due:' .. key end
+local function held(key) return keys .. ':held:' .. key end
+local function tenant_held(key) return keys .. ':tenant:' .. string.match(key, '^[^ /]*') end
+local function limit(key) return tonumber(redis.call('HGET', limits, key)) or {FIRST_LIMIT} end
+local function first(set, after)
+  return tonumber(redis.call('ZRANGEBYSCORE', set, after, 'inf', 'WITHSCORES', 'LIMIT', 0, 1)[2])
     or math.huge
 end
-local function look(lane, at)
-  if redis.call('ZADD', lanes, 'LT', 'CH', at, lane) > 0 then
+local function look(key, at)
+  if redis.call('ZADD', keys, 'LT', 'CH', at, key) > 0 then
     redis.call('LPUSH', '{WAKE}', '')
     redis.call('LTRIM', '{WAKE}', 0, 0)
   end
 end
 """
-_WANT = """
+_SCHEDULE = """
 redis.call('ZADD', due(ARGV[3]), 'LT', ARGV[5], ARGV[4])
 redis.call('SADD', known, ARGV[4])
 look(ARGV[3], ARGV[5])
 """
 _TAKE = """
 local room, taken = tonumber(ARGV[3]), {}
-for _, lane in ipairs(redis.call('ZRANGEBYSCORE', lanes, 0, now, 'LIMIT', 0, room)) do
-  for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', held(lane), 0, now)) do
-    redis.call('ZREM', held(lane), lapsed)
-    redis.call('ZADD', due(lane), 'LT', now, lapsed)
+for _, key in ipairs(redis.call('ZRANGEBYSCORE', keys, 0, now, 'LIMIT', 0, room)) do
+  for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', held(key), 0, now)) do
+    redis.call('ZREM', held(key), lapsed)
+    redis.call('ZADD', due(key), 'LT', now, lapsed)
   end
-  redis.call('ZREMRANGEBYSCORE', theirs(lane), 0, now)
-  local share = tonumber(ARGV[5]) - redis.call('ZCARD', theirs(lane))
-  local free = math.min(width(lane) - redis.call('ZCARD', held(lane)), share)
-  local ready = redis.call('ZRANGEBYSCORE', due(lane), 0, now, 'LIMIT', 0, width(lane))
-  for _, ticket in ipairs(ready) do
-    if free > 0 and #taken < room and redis.call('ZADD', held(lane), 'NX', ARGV[4], ticket) > 0 then
-      redis.call('ZREM', due(lane), ticket)
-      table.insert(taken, {lane, ticket})
-      redis.call('ZADD', theirs(lane), ARGV[4], ticket)
+  redis.call('ZREMRANGEBYSCORE', tenant_held(key), 0, now)
+  local share = tonumber(ARGV[5]) - redis.call('ZCARD', tenant_held(key))
+  local free = math.min(limit(key) - redis.call('ZCARD', held(key)), share)
+  local ready = redis.call('ZRANGEBYSCORE', due(key), 0, now, 'LIMIT', 0, limit(key))
+  for _, id in ipairs(ready) do
+    if free > 0 and #taken < room and redis.call('ZADD', held(key), 'NX', ARGV[4], id) > 0 then
+      redis.call('ZREM', due(key), id)
+      table.insert(taken, {key, id})
+      redis.call('ZADD', tenant_held(key), ARGV[4], id)
       free, share = free - 1, share - 1
     end
   end
-  local later = math.min(first(due(lane), '(' .. ARGV[2]), first(held(lane), 0))
+  local later = math.min(first(due(key), '(' .. ARGV[2]), first(held(key), 0))
   if #taken == room then
-    redis.call('ZADD', lanes, now, lane)
+    redis.call('ZADD', keys, now, key)
     break
   elseif share <= 0 then
-    redis.call('ZADD', lanes, math.min(later, now + 0.2), lane)
+    redis.call('ZADD', keys, math.min(later, now + 0.2), key)
   elseif later < math.huge then
-    redis.call('ZADD', lanes, later, lane)
+    redis.call('ZADD', keys, later, key)
   else
-    redis.call('ZREM', lanes, lane)
-    redis.call('HDEL', widths, lane)
+    redis.call('ZREM', keys, key)
+    redis.call('HDEL', limits, key)
   end
 end
-return {taken, tostring(first(lanes, 0))}
+return {taken, tostring(first(keys, 0))}
 """
 _RENEW = """
 redis.call('ZADD', held(ARGV[3]), 'XX', ARGV[5], ARGV[4])
-redis.call('ZADD', theirs(ARGV[3]), 'XX', ARGV[5], ARGV[4])
+redis.call('ZADD', tenant_held(ARGV[3]), 'XX', ARGV[5], ARGV[4])
 """
 _FINISH = f"""
-local lane, ticket = ARGV[3], ARGV[4]
-redis.call('ZREM', held(lane), ticket)
-redis.call('ZREM', theirs(lane), ticket)
-if not redis.call('ZSCORE', due(lane), ticket) then redis.call('SREM', known, ticket) end
-redis.call('HSET', widths, lane, ARGV[5] == '1' and math.min(width(lane) + 1, {MOST_WIDTH}) or 1)
-redis.call('ZREM', lanes, lane)
-look(lane, now)
+local key, id = ARGV[3], ARGV[4]
+redis.call('ZREM', held(key), id)
+redis.call('ZREM', tenant_held(key), id)
+if not redis.call('ZSCORE', due(key), id) then redis.call('SREM', known, id) end
+redis.call('HSET', limits, key, ARGV[5] == '1' and math.min(limit(key) + 1, {MOST_LIMIT}) or 1)
+redis.call('ZREM', keys, key)
+look(key, now)
 """
 _KNOWN = "return redis.call('SMISMEMBER', known, unpack(ARGV, 3))"
 
@@ -102,7 +99,7 @@ _KNOWN = "return redis.call('SMISMEMBER', known, unpack(ARGV, 3))"
 class Task:
     kind: TaskKind
     full_id: str
-    lane: str
+    concurrency_key: str
 
 
 class TaskQueue(RedisClient):
@@ -114,15 +111,15 @@ class TaskQueue(RedisClient):
 
     def schedule(self, task: Task, seconds: float = 0) -> None:
         """Make it due in `seconds`, unless it is due sooner."""
-        self._about(task, _WANT, time.time() + seconds)
+        self._about(task, _SCHEDULE, time.time() + seconds)
 
     def take(self, kind: TaskKind, room: int) -> tuple[list[Task], float]:
         """Hold up to `room` due tasks. Also says in how many seconds to look again."""
         now = time.time()
         taken, later = self._run(
-            _TAKE, kind, now, room, now + self._hold_seconds, TENANT_WIDTHS[kind]
+            _TAKE, kind, now, room, now + self._hold_seconds, TENANT_LIMITS[kind]
         )
-        return [Task(kind, full_id, lane) for lane, full_id in taken], float(later) - now
+        return [Task(kind, full_id, key) for key, full_id in taken], float(later) - now
 
     def renew(self, task: Task) -> None:
         self._about(task, _RENEW, time.time() + self._hold_seconds)
@@ -138,8 +135,5 @@ class TaskQueue(RedisClient):
         """Returns early if there may be something new to take."""
         self._redis.blpop([WAKE], max(seconds, 0.002))
 
-    def unstarted(self, celery_queue: str) -> int:
-        return int(self._redis.llen(celery_queue))
-
     def _about(self, task: Task, script: str, argument: float) -> None:
-        self._run(script, task.kind, time.time(), task.lane, task.full_id, argument)
+        self._run(script, task.kind, time.time(), task.concurrency_key, task.full_id, argument)

@@ -1,11 +1,10 @@
-"""The schedule: Redis streams of full ids for each model. All of it can be rebuilt from the store.
+"""The work queue: Redis streams of full ids for each model. The store can rebuild all of it.
 
 A full id names a job or a chunk. A hash says where each one is, so that adding one twice adds it
 once. Every call is safe to repeat, and raises `QueueError` if Redis does not answer.
 """
 
 import time
-from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
 import redis
@@ -14,28 +13,28 @@ from lensq.infra.redis.client import QueueError, RedisClient
 
 __all__ = ["Lane", "QueueError", "WorkQueue"]
 
-# Watched folders can make thousands of batches, so their chunks wait in a line of their own.
+# Watched folders can make thousands of batches, so their chunks have a stream of their own.
 Lane = Literal["jobs", "batches", "watched"]
 ClaimState = Literal["unknown", "waiting", "claimed"]
 
 GROUP = "workers"
 INDEX = "lensq:places"
 OPEN_JOBS = "lensq:open-jobs"  # by tenant
-ENDED = "lensq:ended"
+ENDED = "lensq:ended"  # the channel on which each removed id is published
 LOOK_SECONDS = 0.1  # between looks for lapsed claims that find none
 
 _PRELUDE = f"""
-local places, group = '{INDEX}', '{GROUP}'
-local function locate(ticket)
-  local entry, stream = string.match(redis.call('HGET', places, ticket) or '', '^(%S+) (.*)$')
+local index, group = '{INDEX}', '{GROUP}'
+local function locate(id)
+  local entry, stream = string.match(redis.call('HGET', index, id) or '', '^(%S+) (.*)$')
   if entry and #redis.call('XRANGE', stream, entry, entry) > 0 then return stream, entry end
 end
 local function holder(stream, entry)
   local pending = stream and redis.pcall('XPENDING', stream, group, entry, entry, 1)[1]
   return pending and pending[2]
 end
-local function count(ticket, more)
-  local tenant = string.match(ticket, '^([^/]+)/job_')
+local function count(id, more)
+  local tenant = string.match(id, '^([^/]+)/job_')
   local open = tenant and redis.call('HINCRBY', '{OPEN_JOBS}', tenant, more) or 0
   if tenant and open <= 0 then redis.call('HDEL', '{OPEN_JOBS}', tenant) end
   return open
@@ -44,19 +43,19 @@ end
 _ADD = """
 if locate(ARGV[1]) then return count(ARGV[1], 0) end
 local entry = redis.call('XADD', ARGV[2], '*', 'ticket', ARGV[1])
-return count(ARGV[1], redis.call('HSET', places, ARGV[1], entry .. ' ' .. ARGV[2]))
+return count(ARGV[1], redis.call('HSET', index, ARGV[1], entry .. ' ' .. ARGV[2]))
 """
 _UNKNOWN = """
 local unknown = {}
-for _, ticket in ipairs(ARGV) do
-  if not locate(ticket) then table.insert(unknown, ticket) end
+for _, id in ipairs(ARGV) do
+  if not locate(id) then table.insert(unknown, id) end
 end
 return unknown
 """
-_STANDING = """
+_CLAIM_STATES = """
 local found = {}
-for n, ticket in ipairs(ARGV) do
-  local stream, entry = locate(ticket)
+for n, id in ipairs(ARGV) do
+  local stream, entry = locate(id)
   found[n] = holder(stream, entry) and 'claimed' or stream and 'waiting' or 'unknown'
 end
 return found
@@ -80,7 +79,7 @@ if stream then
   redis.call('XACK', stream, group, entry)
   redis.call('XDEL', stream, entry)
 end
-count(ARGV[1], 0 - redis.call('HDEL', places, ARGV[1]))
+count(ARGV[1], 0 - redis.call('HDEL', index, ARGV[1]))
 redis.call('PUBLISH', ARGV[2], ARGV[1])
 """
 _FORGET_WORKERS = """
@@ -118,7 +117,7 @@ class WorkQueue(RedisClient):
         return list(self._run(_UNKNOWN, *full_ids))
 
     def claim_states(self, full_ids: list[str]) -> list[ClaimState]:
-        return list(self._run(_STANDING, *full_ids))
+        return list(self._run(_CLAIM_STATES, *full_ids))
 
     def is_claimed(self, full_id: str) -> bool:
         return self.claim_states([full_id]) == ["claimed"]
@@ -153,14 +152,6 @@ class WorkQueue(RedisClient):
     def remove(self, full_id: str) -> None:
         """Drop the full id of what has ended, whoever holds it, and wake those who wait for it."""
         self._run(_REMOVE, full_id, ENDED)
-
-    def ended(self, patience: float) -> Iterator[str | None]:
-        """Full ids as they are removed, and None whenever `patience` seconds pass without one."""
-        with self._redis.pubsub(ignore_subscribe_messages=True) as channel:
-            channel.subscribe(ENDED)
-            while True:
-                message = channel.get_message(timeout=patience)
-                yield message and message["data"]
 
     def forget_workers(self, model: str) -> None:
         """Redis remembers every worker it has met. Drop those that are quiet and hold nothing."""

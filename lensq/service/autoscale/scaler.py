@@ -7,9 +7,9 @@ from lensq.infra.store.base import StoreError
 from lensq.service.autoscale.backlog import Backlog, backlog
 from lensq.service.autoscale.ecs import Cluster, ClusterError
 from lensq.service.autoscale.policy import Policy
-from lensq.service.batches import records as batches
-from lensq.service.jobs import skipping_unreadable
-from lensq.service.records import HEADER_BYTES, JOB_ID, OPEN, full_ids_in, read_header
+from lensq.service.batches.records import BatchRecords, Ledger
+from lensq.service.jobs import JobHeader, JobRecords
+from lensq.service.records import skipping_unreadable
 from lensq.service.recovery import pages_of
 from lensq.service.services import Services
 
@@ -62,16 +62,15 @@ class Scaler:
 
     def _may_have_work(self, model: str) -> bool:
         """Redis can lack open work, so the store is asked; and then Redis, for what just came."""
-        store = self._services.store
-        for full_id, _ in full_ids_in(store, batches.OPEN, batches.BATCH_ID):
+        store, jobs = self._services.store, JobRecords(self._services.store)
+        for full_id, _ in BatchRecords(store).open_ids():
             with skipping_unreadable(full_id):
-                entry = batches.BatchRecords(store, full_id).entry(0)
+                entry = Ledger(store, full_id).entry(0)
                 if entry is None or entry.plan.model == model:  # only a plan names the model
                     return True
-        for page in pages_of(full_ids_in(store, OPEN, JOB_ID)):
+        for page in pages_of(jobs.open_ids()):
             for full_id in self._services.queue.unknown([*page]):
                 with skipping_unreadable(full_id):
-                    record = store.get(f"{OPEN}/{full_id}", first=HEADER_BYTES)
-                    if record and read_header(record).model == model:
+                    if isinstance(job := jobs.state(full_id), JobHeader) and job.model == model:
                         return True
         return backlog(self._services)[model].rows > 0

@@ -13,19 +13,20 @@ from lensq.infra.threads import map_ahead
 from lensq.protocol.batch import OUTPUT_KINDS
 from lensq.protocol.errors import Problem
 from lensq.protocol.result_line import CANCELLED, EXPIRED
+from lensq.service.batches.batch_io import BatchIO, BatchIOFactory
 from lensq.service.batches.chunks import Chunk, ChunkKey, ResultSegment, read_segment
 from lensq.service.batches.finishing import close, finish
 from lensq.service.batches.ordering import CHUNK_ROWS
-from lensq.service.batches.outputs import Outputs
 from lensq.service.batches.records import (
     BatchFinalRecord,
     BatchHeader,
     BatchRecords,
+    Ledger,
     LedgerEntry,
     StopRequest,
+    batch_task,
 )
 from lensq.service.services import Services
-from lensq.service.watch.recipe_changes import still_asks
 
 LEAST_WAITING, WAITING_SECONDS = 2, 1  # chunks that no worker has yet, and how long they last
 MOST_PEEKED = 64  # claimed chunks whose segments are counted before they end
@@ -45,35 +46,36 @@ class _OvertakenError(Exception):
     """The batch has ended, and what this run was about to read is gone."""
 
 
-def advance(services: Services, full_id: str) -> None:
-    records = BatchRecords(services.store, full_id)
-    if isinstance(found := records.state(), BatchHeader):
+def advance(services: Services, full_id: str, io_for: BatchIOFactory) -> None:
+    records = BatchRecords(services.store)
+    if isinstance(found := records.state(full_id), BatchHeader):
         try:
-            _Advance(services, records, found).run()
+            _Advance(io_for(services, found)).run()
         except _OvertakenError:
             return
-        found = records.final()
+        found = records.final(full_id)
     if isinstance(found, BatchFinalRecord):
         close(services, found)
 
 
 class _Advance:
-    def __init__(self, services: Services, records: BatchRecords, header: BatchHeader) -> None:
-        self._services, self._records, self._header = services, records, header
-        self._stop = records.stop() or self._stop_if_due()
+    def __init__(self, io: BatchIO) -> None:
+        self._io, self._services, self._header = io, io.services, io.header
+        self._ledger = Ledger(io.services.store, io.header.full_id)
+        self._stop = self._ledger.stop() or self._stop_if_due()
 
     def run(self) -> None:
-        if entry := self._records.progress() or self._records.entry(0):
+        if entry := self._ledger.progress() or self._ledger.entry(0):
             self._plan = entry.plan
-            while later := self._records.entry(entry.number + 1):  # its writer was cut off
+            while later := self._ledger.entry(entry.number + 1):  # its writer was cut off
                 entry = self._publish(entry, later, self._segments_of(later))
             if not entry.is_last:
                 entry = self._next_entry(entry)
                 self._report(entry)
         if entry.is_last if entry else self._stop:
-            finish(self._services, self._header, entry, self._records.stop())
+            finish(self._io, entry, self._ledger.stop())
         elif not entry:
-            self._services.task_queue.schedule(self._records.task("plan"))
+            self._services.task_queue.schedule(batch_task("plan", self._header.full_id))
 
     def _report(self, entry: LedgerEntry) -> None:
         rows = 0 if self._stop else entry.plan.rows + entry.tally.more_pages - entry.tally.done
@@ -83,37 +85,36 @@ class _Advance:
 
     def _stop_if_due(self) -> StopRequest | None:
         if (now := time.time()) > self._header.deadline:
-            self._records.ask_to_stop(StopRequest(status="expired", at=now))
-        elif self._header.watch and still_asks(self._services, self._header.watch) is False:
-            self._records.ask_to_stop(StopRequest(status="cancelled", at=now))
+            self._ledger.ask_to_stop(StopRequest(status="expired", at=now))
+        elif self._io.is_obsolete():
+            self._ledger.ask_to_stop(StopRequest(status="cancelled", at=now))
         else:
             return None
-        return self._records.stop()
+        return self._ledger.stop()
 
     def _next_entry(self, before: LedgerEntry) -> LedgerEntry:
         fresh = {"number": before.number + 1, "counted": [], "closed": []}
         entry = before.model_copy(update=fresh | {"running": dict(before.running)})
-        # Asked before the store is, so that a chunk which Redis lacks has all its segments there.
+        # Redis is asked first: a chunk that has left the queue has all its segments in the store.
         full_ids = [self._key(number).full_id for number in entry.running]
-        claim_states = dict(
-            zip(entry.running, self._services.queue.claim_states(full_ids), strict=True)
-        )
-        segments = self._count_segments(entry, claim_states)
+        states = self._services.queue.claim_states(full_ids)
+        claims = dict(zip(entry.running, states, strict=True))
+        segments = self._count_segments(entry, claims)
         answered = sum(segment.head.tally.done for segment in segments)
-        self._choose_chunks(entry, claim_states)
+        self._choose_chunks(entry, claims)
         if entry.counted or entry.closed or entry.issued > before.issued:
             segments += map_ahead(self._rest_of, entry.closed)
             _add_up(entry, segments, answered)
-            if not self._records.add_entry(entry):
+            if not self._ledger.add_entry(entry):
                 self._again()
                 return before
-            self._feed_queue(entry, claim_states)
+            self._feed_queue(entry, claims)
             return self._publish(before, entry, segments)
-        self._feed_queue(before, claim_states)
+        self._feed_queue(before, claims)
         return before
 
     def _count_segments(
-        self, entry: LedgerEntry, claim_states: dict[int, ClaimState]
+        self, entry: LedgerEntry, claims: dict[int, ClaimState]
     ) -> list[ResultSegment]:
         def new_segments(number: int) -> list[ResultSegment]:
             key, found = self._key(number), list[ResultSegment]()
@@ -124,10 +125,8 @@ class _Advance:
             return found
 
         store, had, segments = self._services.store, dict(entry.running), list[ResultSegment]()
-        claimed = [n for n in claim_states if claim_states[n] == "claimed"][:MOST_PEEKED]
-        numbers = [
-            n for n in claim_states if self._stop or claim_states[n] == "unknown" or n in claimed
-        ]
+        claimed = [n for n in claims if claims[n] == "claimed"][:MOST_PEEKED]
+        numbers = [n for n in claims if self._stop or claims[n] == "unknown" or n in claimed]
         for number, found in zip(numbers, map_ahead(new_segments, numbers), strict=True):
             segments += found
             entry.counted += [(number, had[number] + n) for n in range(len(found))]
@@ -136,11 +135,11 @@ class _Advance:
                 del entry.running[number]
         return segments
 
-    def _choose_chunks(self, entry: LedgerEntry, claim_states: dict[int, ClaimState]) -> None:
+    def _choose_chunks(self, entry: LedgerEntry, claims: dict[int, ClaimState]) -> None:
         """Which to end without a worker, and which to put in the queue."""
         plan, now = entry.plan, time.time()
         if self._stop:
-            untouched = all(claim_states[number] == "waiting" for number in entry.running)
+            untouched = all(claims[number] == "waiting" for number in entry.running)
             if not untouched and now < self._stop.at + STOP_SECONDS:
                 self._again(self._stop.at + STOP_SECONDS - now)
                 return
@@ -152,18 +151,18 @@ class _Advance:
         if entry.issued < last:
             self._again()
         elif not self._stop:
-            claimed = sum(claim_states[number] == "claimed" for number in entry.running)
+            claimed = sum(claims[number] == "claimed" for number in entry.running)
             eaten = math.ceil(entry.rate(now) * WAITING_SECONDS / CHUNK_ROWS)
             window = claimed + max(LEAST_WAITING, claimed, eaten)
             while entry.issued < plan.chunks and len(entry.running) < window:
                 entry.running[entry.issued] = 0
                 entry.issued += 1
 
-    def _feed_queue(self, entry: LedgerEntry, claim_states: dict[int, ClaimState]) -> None:
+    def _feed_queue(self, entry: LedgerEntry, claims: dict[int, ClaimState]) -> None:
         wanted = set() if self._stop else set(entry.running)
-        queued = {number for number in claim_states if claim_states[number] != "unknown"}
+        queued = {number for number in claims if claims[number] != "unknown"}
         for number in sorted(wanted - queued):
-            self._services.queue.add(entry.plan.model, self._key(number).full_id, self._header.lane)
+            self._services.queue.add(entry.plan.model, self._key(number).full_id, self._io.lane)
         for number in queued - wanted:
             self._services.queue.remove(self._key(number).full_id)
 
@@ -172,21 +171,18 @@ class _Advance:
     ) -> LedgerEntry:
         """Make an entry's rows readable. Whoever does it writes the same bytes."""
         header = self._header
-        for output_kind in OUTPUT_KINDS:
-            if entry.parts[output_kind] > before.parts[output_kind]:
-                lines, number = (
-                    b"".join(x.lines[output_kind] for x in segments),
-                    before.parts[output_kind],
-                )
-                self._services.files.write_part(
-                    header.tenant, header.file_id(output_kind), number, lines
-                )
+        for kind in OUTPUT_KINDS:
+            if entry.parts[kind] > (part := before.parts[kind]):
+                lines = b"".join(segment.lines[kind] for segment in segments)
+                self._services.files.write_part(header.tenant, header.file_id(kind), part, lines)
         if header.output and not header.output.whole:
-            outputs, notes = Outputs(self._services, header), [*before.notes]
+            sink = self._io.sink(header.output)
             for (number, at), segment in zip(entry.counted + entry.closed, segments, strict=True):
-                notes += outputs.write_rows(self._chunk(number, 0), segment, at)
-            entry.notes = notes[:MOST_NOTES]
-        self._records.show_progress(entry)
+                for answer in self._chunk(number, 0).answers_ended_by(segment, at):
+                    sink.write(answer)
+            sink.close()
+            entry.notes = [*before.notes, *sink.problems][:MOST_NOTES]
+        self._ledger.show_progress(entry)
         return entry
 
     def _segments_of(self, entry: LedgerEntry) -> list[ResultSegment]:
@@ -195,7 +191,7 @@ class _Advance:
                 return segment
             raise _OvertakenError
 
-        self._stop = self._stop or self._records.stop()
+        self._stop = self._stop or self._ledger.stop()
         return [*map_ahead(read, entry.counted), *map_ahead(self._rest_of, entry.closed)]
 
     def _rest_of(self, closed: tuple[int, int]) -> ResultSegment:
@@ -210,22 +206,14 @@ class _Advance:
         return ChunkKey(self._header.full_id, self._plan.name, number)
 
     def _again(self, seconds: float = 0) -> None:
-        self._services.task_queue.schedule(self._records.task("advance"), seconds)
+        self._services.task_queue.schedule(batch_task("advance", self._header.full_id), seconds)
 
 
 def _add_up(entry: LedgerEntry, segments: list[ResultSegment], answered: int) -> None:
     entry.tally = sum((segment.head.tally for segment in segments), entry.tally)
-    added = {
-        output_kind: sum(len(segment.lines[output_kind]) for segment in segments)
-        for output_kind in OUTPUT_KINDS
-    }
-    entry.sizes = {
-        output_kind: entry.sizes[output_kind] + added[output_kind] for output_kind in OUTPUT_KINDS
-    }
-    entry.parts = {
-        output_kind: entry.parts[output_kind] + bool(added[output_kind])
-        for output_kind in OUTPUT_KINDS
-    }
+    added = {kind: sum(len(segment.lines[kind]) for segment in segments) for kind in OUTPUT_KINDS}
+    entry.sizes = {kind: entry.sizes[kind] + added[kind] for kind in OUTPUT_KINDS}
+    entry.parts = {kind: entry.parts[kind] + bool(added[kind]) for kind in OUTPUT_KINDS}
     now, marks, total = time.time(), [*entry.marks], entry.marks[-1][1] + answered
     if not total:  # waiting for the first worker is no part of the rate
         marks = []

@@ -5,18 +5,20 @@ segments, `<plan>/pieces/<n>-<p>`, so that a slow chunk shows and keeps its resu
 create-only and holds only rows that the earlier ones lack, so every row has exactly one result.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import BaseModel
 
 from lensq.infra.store.base import Store
-from lensq.protocol.answer_line import UNFINISHED_JSON, Outcome
+from lensq.infra.threads import map_ahead
+from lensq.protocol.answer_line import UNFINISHED_JSON, AnswerLine, Outcome
 from lensq.protocol.batch import OutputKind
 from lensq.protocol.errors import Problem
 from lensq.protocol.recipe import Recipe
-from lensq.protocol.result_line import CANCELLED, EXPIRED, write_line
+from lensq.protocol.result_line import CANCELLED, EXPIRED, ResultLine, write_line
 from lensq.protocol.row import BatchRow
 from lensq.service.batches.records import WORK, Tally
 
@@ -84,7 +86,7 @@ class Chunk:
         self.rows = [BatchRow.model_validate_json(row) for row in rows]
         self._store = store
         self._missing: dict[int, set[PageNumber]] = {row.line: {None} for row in self.rows}
-        self._first_pieces: dict[int, int] = {}  # of documents
+        self._first_segments: dict[int, int] = {}  # of documents
 
     @classmethod
     def load(cls, store: Store, key: ChunkKey, segments: int | None = None) -> Self | None:
@@ -106,7 +108,7 @@ class Chunk:
 
     def commit(self, results: list[RowResult]) -> None:
         """Of results that another worker has too, the first to be written stands."""
-        while (segment := self._piece_of(results)).head.rows:
+        while (segment := self._segment_of(results)).head.rows:
             record = b"".join(
                 [segment.head.model_dump_json().encode(), b"\n", *segment.lines.values()]
             )
@@ -119,7 +121,22 @@ class Chunk:
     def rest(self, problem: Problem | None) -> ResultSegment:
         """An error for each row that has no result: its own, or else `problem`."""
         problems = ((row, row.problem or problem) for row in self.rows)
-        return self._piece_of(RowResult(row, cause) for row, cause in problems if cause)
+        return self._segment_of(RowResult(row, cause) for row, cause in problems if cause)
+
+    def answers_ended_by(self, segment: ResultSegment, number: int) -> Iterator[AnswerLine]:
+        """One line, with all its pages, for each row that the chunk's segment `number` ends."""
+        ended, pages = segment.head.ended, defaultdict[int, list[AnswerLine]](list)
+        numbers = range(min(ended.values(), default=number), number)
+        earlier = map_ahead(lambda n: read_segment(self._store, self.key, n), numbers)
+        for each in (*filter(None, earlier), segment):
+            for text in b"".join(each.lines.values()).splitlines():
+                result = ResultLine.model_validate_json(text)
+                pages[result.line].append(result.as_answer())
+        for row in self.rows:
+            if row.line in ended and row.image_url:
+                answer = AnswerLine.of_document(pages[row.line])
+                answer.version = row.version
+                yield answer
 
     def _read_next(self) -> bool:
         if segment := read_segment(self._store, self.key, self.segments):
@@ -128,14 +145,14 @@ class Chunk:
 
     def _count(self, head: SegmentHead) -> None:
         self._missing |= {line: {*pages} for line, pages in head.documents.items()}
-        self._first_pieces |= dict.fromkeys(head.documents, self.segments)
+        self._first_segments |= dict.fromkeys(head.documents, self.segments)
         for line, page in head.rows:
             self._missing[line].remove(page)
             if not self._missing[line]:
                 del self._missing[line]
         self.segments += 1
 
-    def _piece_of(self, results: Iterable[RowResult]) -> ResultSegment:
+    def _segment_of(self, results: Iterable[RowResult]) -> ResultSegment:
         head, lines = SegmentHead(tally=Tally()), {"output": list[bytes](), "errors": list[bytes]()}
         missing = {line: {*pages} for line, pages in self._missing.items()}
         for result in results:
@@ -155,7 +172,7 @@ class Chunk:
                 lines["errors" if isinstance(outcome, Problem) else "output"].append(text)
                 _add_to(head.tally, outcome)
                 if not due:
-                    head.ended[line] = self._first_pieces.get(line, self.segments)
+                    head.ended[line] = self._first_segments.get(line, self.segments)
         output = b"".join(lines["output"])
         head.output_bytes, head.last = len(output), not any(missing.values())
         return ResultSegment(head, {"output": output, "errors": b"".join(lines["errors"])})

@@ -1,8 +1,7 @@
 """Give a call that is sent twice the same batch id both times.
 
-`batches/keys/<tenant>/<digest>` is an `IdempotencyRecord`.
-OpenAI's SDK sends no idempotency key, only the number
-of its retry; so a retry is matched with the latest recent call that had the same body.
+`batches/keys/<tenant>/<digest>` is an `IdempotencyRecord`. OpenAI's SDK sends no idempotency key,
+only the number of its retry. So a retry is matched with the latest recent call with the same body.
 """
 
 import hashlib

@@ -62,7 +62,8 @@ class Ordering:
             )
         except sqlite3.IntegrityError:
             [(first,)] = self._index.execute("SELECT line FROM rows WHERE name = ?", [name])
-            self.add(row.refused("duplicate_custom_id", f"line {first} has the same custom_id"))
+            error = JobError("duplicate_custom_id", f"line {first} has the same custom_id")
+            self.add(row.refused(error))
         else:
             self._size += self._spool.write(data)
             self.rows += 1

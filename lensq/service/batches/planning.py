@@ -5,81 +5,92 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from lensq.data.sources.base import RowSource
 from lensq.infra.store.base import StoreError
 from lensq.infra.threads import map_ahead
 from lensq.protocol.errors import JobError
+from lensq.protocol.recipe import Recipe
 from lensq.protocol.row import BatchRow
+from lensq.service.batches.batch_io import BatchIOFactory
 from lensq.service.batches.chunks import ChunkKey, write_chunk
 from lensq.service.batches.ordering import Ordering
-from lensq.service.batches.records import BatchHeader, BatchRecords, LedgerEntry, Manifest
-from lensq.service.batches.sources import BatchInput
+from lensq.service.batches.records import (
+    BatchHeader,
+    BatchInputSpec,
+    BatchRecords,
+    Ledger,
+    LedgerEntry,
+    Manifest,
+    batch_task,
+)
 from lensq.service.services import Services
 
 LOOK_SECONDS = 2  # how soon planning notices that its batch has ended
 
 
-def plan(services: Services, full_id: str) -> None:
+def plan(services: Services, full_id: str, io_for: BatchIOFactory) -> None:
     """Safe to run twice, and to cut off."""
-    records = BatchRecords(services.store, full_id)
-    header, source = records.state(), records.source()
-    if not (isinstance(header, BatchHeader) and source) or records.entry(0):
+    header, body = BatchRecords(services.store).load(full_id)
+    ledger, name = Ledger(services.store, full_id), secrets.token_hex(4)
+    if not isinstance(header, BatchHeader) or ledger.entry(0):
         return
-    planner = _Planner(services, records)
+    io = io_for(services, header)
     try:
-        made = planner.write_chunks(BatchInput(services, header, source))
-        if not (made.rows or (header.watch and not header.retry_of)):
+        source, recipe = io.source(BatchInputSpec.model_validate_json(body))
+        made = _Planner(services, full_id, name, recipe).write_chunks(source)
+        if not made.rows and (header.retry_of or not io.may_be_empty):
             raise JobError("empty_file", f"{header.input_url or 'the file'} has no rows or files")
     except JobError as error:
-        made = Manifest(name=planner.name, model="", at=time.time(), error=error.problem)
+        made = Manifest(name=name, model="", at=time.time(), error=error.problem)
     except StoreError:  # so that failed attempts do not pile up until the batch ends
         with suppress(StoreError):
-            services.store.clear(f"{records.folder}/{planner.name}")
+            services.store.clear(f"{ledger.folder}/{name}")
         raise
-    records.add_entry(LedgerEntry(plan=made, marks=[(made.at, 0)]))
-    if made.error or not ((first := records.entry(0)) and first.plan.name == made.name):
-        services.store.clear(f"{records.folder}/{planner.name}")
-    services.task_queue.schedule(records.task("advance"))
+    ledger.add_entry(LedgerEntry(plan=made, marks=[(made.at, 0)]))
+    if made.error or not ((first := ledger.entry(0)) and first.plan.name == name):
+        services.store.clear(f"{ledger.folder}/{name}")
+    services.task_queue.schedule(batch_task("advance", full_id))
 
 
 class _Planner:
-    def __init__(self, services: Services, records: BatchRecords) -> None:
-        self.name = secrets.token_hex(4)
-        self._services, self._records, self._chunks = services, records, 0
+    def __init__(self, services: Services, full_id: str, name: str, recipe: Recipe | None) -> None:
+        self._services, self._full_id, self._name, self._recipe = services, full_id, name, recipe
+        self._chunks = 0
         self._model: str | None = None
 
-    def write_chunks(self, given: BatchInput) -> Manifest:
+    def write_chunks(self, source: RowSource) -> Manifest:
         with Ordering() as ordering:
-            for row in self._while_open(given.rows()):
-                ordering.add(row if row.problem else self._of_one_model(row, given))
-            refused = self._write(ordering.refused_chunks(), given)
-            self._write(ordering.chunks(), given)
+            for row in self._while_open(source.rows()):
+                ordering.add(row if row.problem else self._of_one_model(row))
+            refused = self._write(ordering.refused_chunks())
+            self._write(ordering.chunks())
         return Manifest(
-            name=self.name,
+            name=self._name,
             model=self._model or self._services.served(None),
             at=time.time(),
             rows=ordering.rows,
             chunks=self._chunks,
             refused=refused,
-            skipped=given.skipped.count,
-            skipped_example=given.skipped.example,
+            skipped=source.skipped.count,
+            skipped_example=source.skipped.example,
         )
 
-    def _of_one_model(self, row: BatchRow, given: BatchInput) -> BatchRow:
-        asked = next((x.model for x in (row.body, given.recipe) if x and x.model), None)
+    def _of_one_model(self, row: BatchRow) -> BatchRow:
+        asked = next((x.model for x in (row.body, self._recipe) if x and x.model), None)
         try:
             model = self._services.served(asked)
         except JobError as error:
-            return row.refused(error.code, error.message)
+            return row.refused(error)
         self._model = self._model or model
         if model != self._model:
             message = f"a batch runs on one model, and an earlier row asks for {self._model}"
-            return row.refused("mismatched_model", message)
+            return row.refused(JobError("mismatched_model", message))
         return row
 
-    def _write(self, chunks: Iterator[list[bytes]], given: BatchInput) -> int:
+    def _write(self, chunks: Iterator[list[bytes]]) -> int:
         def write(numbered: tuple[int, list[bytes]]) -> None:
-            key = ChunkKey(self._records.full_id, self.name, numbered[0])
-            write_chunk(self._services.store, key, given.recipe, numbered[1])
+            key = ChunkKey(self._full_id, self._name, numbered[0])
+            write_chunk(self._services.store, key, self._recipe, numbered[1])
 
         written = map_ahead(write, enumerate(self._while_open(chunks), self._chunks), ahead=8)
         self._chunks += sum(1 for _ in written)
@@ -89,7 +100,7 @@ class _Planner:
         looked = time.monotonic()
         for item in items:
             if time.monotonic() - looked > LOOK_SECONDS:
-                if self._records.final():
+                if BatchRecords(self._services.store).final(self._full_id):
                     raise JobError("batch_ended", "the batch ended while it was planned")
                 looked = time.monotonic()
             yield item

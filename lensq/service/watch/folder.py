@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Self
 
 from lensq.data.grants import Grants, tenants_granted
+from lensq.data.sinks.s3_folder import OutputFolder, Watch, check_output
 from lensq.grammar.trial import try_schema
 from lensq.infra.s3 import S3Object, S3Path
 from lensq.protocol.batch import DEFAULT_WINDOW
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import MAX_RECIPE_BYTES, RECIPE_ERROR_NAME, RECIPE_NAME, Recipe
 from lensq.service.batches.idempotency import Call
-from lensq.service.batches.outputs import check_output, has_answer, stamp_of
-from lensq.service.batches.records import BatchInputSpec, OutputFolder, Watch
+from lensq.service.batches.records import BatchInputSpec
 from lensq.service.batches.service import BatchService
 from lensq.service.services import Services
-from lensq.service.watch.recipe_changes import digest_of
+from lensq.service.watch.recipes import digest_of
+from lensq.service.watch.sink import has_answer, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,8 @@ class WatchedFolder:
     def answer(self, keys: list[str]) -> None:
         self._start(self.output.inputs, self.output, once=None, keys=keys)
 
-    def run_file(self, found: S3Object) -> None:
-        """A .jsonl, once for each upload. It runs to its end even if the recipe changes."""
+    def run_table(self, found: S3Object) -> None:
+        """Start one batch for each upload. It runs to its end even if the recipe changes."""
         url, stamp = str(found.path), stamp_of(found.version, "")
         whole = {"whole": url.removeprefix(self.output.inputs), "stamp": stamp, "watch": None}
         if not has_answer(self.output, url, stamp):

@@ -14,22 +14,22 @@ from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError, Problem
 from lensq.service.autoscale.backlog import backlog
 from lensq.service.batches import advancing
-from lensq.service.batches.advancing import advance
+from lensq.service.batches.batch_io import BatchIO
 from lensq.service.batches.chunks import Chunk, ChunkKey, RowResult, write_chunk
 from lensq.service.batches.idempotency import Call
-from lensq.service.batches.planning import plan
 from lensq.service.batches.service import BatchService
-from lensq.service.batches.sources import BatchInput
 from lensq.service.jobs import JobService
 from lensq.service.recovery import recover
 from lensq.service.retention import sweep
 from tests.support.batch_driver import (
+    advance,
     answer,
     cause,
     claim,
     connect,
     jsonl,
     lines,
+    plan,
     row,
     run_tasks,
     settle,
@@ -256,7 +256,7 @@ def test_a_second_planner_that_cannot_read_the_input_spoils_nothing(services, mo
         raise JobError("input_unavailable", "it is gone")
 
     batch = submit(services, rows(3))
-    monkeypatch.setattr(BatchInput, "rows", overtaken)
+    monkeypatch.setattr(BatchIO, "source", overtaken)
     settle(services)
     assert view(services, batch).status == "completed"
     assert len(lines(services, batch)[0]) == 3

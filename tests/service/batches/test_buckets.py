@@ -12,13 +12,13 @@ from lensq.infra.s3_events import S3Events
 from lensq.infra.settings import LOCAL_TENANT
 from lensq.protocol.batch import CreateBatchRequest
 from lensq.protocol.errors import JobError
-from lensq.service.batches import advancing
 from lensq.service.batches.chunks import RowResult
 from lensq.service.batches.idempotency import Call
 from lensq.service.batches.service import BatchService
 from lensq.service.recovery import recover
 from lensq.service.watch.events import take_burst
 from tests.support.batch_driver import (
+    advance,
     answer,
     answer_row,
     cause,
@@ -352,7 +352,7 @@ def test_a_document_is_written_whole_once_its_last_page_is_in(services, box):
     for page in (3, 1, 2):
         assert texts(box) == {}
         chunk.commit([RowResult(chunk.rows[0], answer(f"p{page}"), page, [1, 2, 3])])
-        advancing.advance(services, f"{LOCAL_TENANT}/{batch.id}")
+        advance(services, f"{LOCAL_TENANT}/{batch.id}")
     assert texts(box) == {"a": "p1\n\np2\n\np3"}
 
 

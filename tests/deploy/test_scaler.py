@@ -22,8 +22,8 @@ class Deployment:
         self.ecs.create_cluster(clusterName=self.cluster)
         for name in services.settings.models:
             self.ecs.create_service(cluster=self.cluster, serviceName=name, desiredCount=0)
-        services = {name: {"name": name, "max_workers": 4} for name in services.settings.models}
-        scaling = {"ecs_cluster": self.cluster, "ecs_services": services, "idle_seconds": 0}
+        ecs = {name: {"name": name, "max_workers": 4} for name in services.settings.models}
+        scaling = {"ecs_cluster": self.cluster, "ecs_services": ecs, "idle_seconds": 0}
         services.settings = Settings(**dict(services.settings) | scaling)
         self.scaler = Scaler(services)
 

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterable
 from functools import cache
+from typing import NoReturn
 
 import numpy as np
 
@@ -25,12 +26,14 @@ from lensq.engine.request import (
     Request,
     RequestOutput,
 )
+from lensq.infra.ipc import Parent
 from lensq.infra.processes import python_module
 from lensq.workers import child
-from lensq.workers.child import Parent
 from lensq.workers.engine_process.fingerprint import system_fingerprint
 from lensq.workers.model_choice import Loaded, ModelChoice
+from lensq.workers.packed_prompt import unpack_prompt
 from lensq.workers.preprocess.tasks import serve
+from lensq.workers.protocol import AddRequest, EngineCommand, LocalCheckpoint
 
 STEP_SEQUENCES = 64
 
@@ -55,21 +58,27 @@ def _build(messages: Iterable[Message], _label_list: str, /, tiles: int = 0, **_
     return Prompt([0] * 80, tuple(spans))
 
 
-def run_engine(parent: Parent, choice: ModelChoice) -> None:
+def run_engine() -> NoReturn:
     def receive() -> None:
         while True:
-            inbox.put(parent.receive())
+            for command in parent.receive():
+                inbox.put(command)
 
-    pause, inbox = float(choice.model.partition("-")[2] or 0), queue.SimpleQueue[Request | str]()
-    precision = f"{choice.dtype}+{choice.quantize}"
+    parent, inbox = Parent(), queue.SimpleQueue[EngineCommand]()
+    choice: ModelChoice = parent.receive()
+    pause, precision = (
+        float(choice.model.partition("-")[2] or 0),
+        f"{choice.dtype}+{choice.quantize}",
+    )
     fingerprint = system_fingerprint(choice.model, precision, choice.max_pixels)
-    parent.send(Loaded("cpu", "none", fingerprint, STEP_SEQUENCES))
+    parent.send([LocalCheckpoint(choice.model, "", choice.max_pixels)])
+    parent.send([Loaded("cpu", "none", fingerprint, STEP_SEQUENCES)])
     threading.Thread(target=receive, daemon=True).start()
     while True:
-        orders = [inbox.get() for _ in range(1 if pause else max(1, inbox.qsize()))]
-        if requests := [order for order in orders if isinstance(order, Request)]:
+        commands = [inbox.get() for _ in range(1 if pause else max(1, inbox.qsize()))]
+        if requests := [command for command in commands if isinstance(command, AddRequest)]:
             time.sleep(pause)
-            parent.send([_answer(request) for request in requests])
+            parent.send([_answer(x.with_prompt(unpack_prompt(x.prompt, 1))) for x in requests])
 
 
 def _answer(request: Request) -> RequestOutput:
@@ -88,12 +97,11 @@ def replace_children() -> None:
 def main() -> None:
     if len(sys.argv) == 1:
         replace_children()
-        return run_worker(None, "auto", "auto")
-    parent = Parent()
-    choice = parent.receive()
-    if sys.argv[1].endswith("engine_process.main"):
-        return run_engine(parent, choice)
-    return serve(parent, _build)
+        run_worker(None, "auto", "auto")
+    elif sys.argv[1].endswith("engine_process.main"):
+        run_engine()
+    else:
+        serve(lambda _: _build)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def run(
     while engine.busy:
         for outcome in engine.step():
             if not isinstance(outcome, RequestOutput):
-                raise RuntimeError(outcome.message)
+                raise RuntimeError(outcome.error.message)
             answers[int(outcome.id)] = outcome
     return [answers[n] for n in range(len(rows))], time.process_time() - started
 

@@ -60,6 +60,6 @@ def answer_all(
     while engine.busy:
         for outcome in engine.step():
             if not isinstance(outcome, RequestOutput):
-                raise RuntimeError(outcome.message)
+                raise RuntimeError(outcome.error.message)
             answers.append(outcome)
     return sorted(answers, key=lambda answer: int(answer.id))

@@ -7,9 +7,8 @@ from lensq.engine.request import Request, RequestOutput
 from lensq.grammar.masks import Grammars
 from lensq.protocol.format_hint import label_hint_for
 from lensq.protocol.recipe import Recipe
+from lensq.workers.adapter import label_list_of, sampling_of, turns_of
 from lensq.workers.preprocess.messages import Messages
-from lensq.workers.row import label_list_of, turns_of
-from lensq.workers.translate import sampling_of
 
 
 class Asker:
@@ -34,6 +33,6 @@ class Asker:
         while self._engine.busy:
             for outcome in self._engine.step():
                 if not isinstance(outcome, RequestOutput):
-                    raise RuntimeError(outcome.message)
+                    raise RuntimeError(outcome.error.message)
                 answers.append(outcome)
         return sorted(answers, key=lambda answer: int(answer.id))

@@ -171,7 +171,7 @@ class Engine:
             try:
                 own = branch.controls()
             except RequestError as error:
-                self._end(Failure(sequence.request.id, error.code, error.message))
+                self._end(Failure(sequence.request.id, error))
                 continue
             settings[row], draws[row], due[row] = branch.sampling, branch.draw, sequence
             if own:
@@ -204,12 +204,12 @@ class Engine:
         request_id = sequence.request.id
         if choice is None:
             message = f"the model overflowed in {self.runtime.dtype}; try a wider dtype"
-            return Failure(request_id, "engine_error", message)
+            return Failure(request_id, RequestError("engine_error", message))
         state = self._states[request_id]
         try:
             forks = state.extend(sequence, choice, self._deltas)
         except RequestError as error:
-            return Failure(request_id, error.code, error.message)
+            return Failure(request_id, error)
         for fork in forks:
             self.scheduler.add(fork, first=True)
             self._follow_rope_table(fork)
@@ -236,7 +236,7 @@ class Engine:
         self.scheduler.undo(plan)
         if len(plan) == 1 and (request_id := plan[0].sequence.request.id) in self._states:
             message = f"the engine failed on this job: {type(error).__name__}: {error}"
-            self._end(Failure(request_id, "engine_error", message))
+            self._end(Failure(request_id, RequestError("engine_error", message)))
 
     def _free_after(self, request: Request, asked: int | None, wording: str) -> int:
         """How many tokens fit after the prompt. Raises `RequestError` if that is under `asked`."""

@@ -190,5 +190,4 @@ class Failure:
     """A request that was accepted and then failed with nothing else in its step."""
 
     id: str
-    code: str
-    message: str
+    error: RequestError

@@ -8,6 +8,7 @@ from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.request import RequestError
 from lensq.grammar import schemas
 from lensq.grammar.schemas import LIMITS, grammar_of
+from lensq.protocol.errors import JobError
 
 CACHED = 32
 
@@ -41,7 +42,7 @@ class SchemaMask:
 
 
 class Grammars:
-    """Costs nothing until the first schema comes. Not for the engine's thread."""
+    """Compiles and caches schemas. Compiling is slow, so keep it off the engine's thread."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -52,9 +53,11 @@ class Grammars:
         return self._compiled(schema, tenant).copy()
 
     def _compile(self, schema: bytes, _tenant: str) -> SchemaMask:
-        mask = SchemaMask(
-            LLMatcher(self._tokenizer, grammar_of(schema), log_level=0, limits=LIMITS)
-        )
+        try:
+            grammar = grammar_of(schema)
+        except JobError as error:
+            raise RequestError(error.code, error.message) from None
+        mask = SchemaMask(LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS))
         mask.allowed()  # a schema that nothing satisfies fails here
         return mask
 

@@ -1,71 +1,79 @@
-"""Try a recipe's schema before a million rows depend on it, in a child that may hang or crash."""
+"""Compile a caller's schema in a sandbox first, since the compiler may hang or crash on it.
+
+The API tries a recipe's schema before it accepts a batch, and a worker tries each schema before its
+engine sees it.
+"""
 
 import json
-import resource
 import signal
-import subprocess
-import sys
 import threading
 from functools import lru_cache
 
+from pydantic import TypeAdapter
+
+from lensq.infra.ipc import ChildLostError, ChildSilentError
 from lensq.infra.processes import python_module
+from lensq.infra.sandbox import SandboxParent, SandboxPool
 from lensq.infra.store.base import BusyError
 from lensq.protocol.answer_forms import SCHEMA_SECONDS
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
 
+SANDBOXES, TRIES = 2, 2
 MEMORY_BYTES = 2**30
-WAIT_SECONDS, MOST_SECONDS = 2, 60  # for a turn; and in all, on a machine that is overloaded
-REFUSED = 3
-TRIES = 2
+WAIT_SECONDS = 2  # for a free sandbox
+DEADLINE_SECONDS = 60  # SCHEMA_SECONDS counts CPU time, so only an overloaded machine reaches this
 TOO_COSTLY = "the schema takes too much time or memory to compile"
-# How the child ends at its own limits of time, memory and stack. Any other end is not the schema's.
-AT_A_LIMIT = (-signal.SIGXCPU, -signal.SIGABRT, -signal.SIGSEGV)
+# How the child ends at its limits of time, memory and stack. Any other end is not the schema's.
+AT_A_LIMIT = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)
+REPLIES = TypeAdapter[str | None](str | None)
 
-_turns = threading.Semaphore(2)
+_sandboxes = SandboxPool(SANDBOXES, python_module("lensq.grammar.trial"), REPLIES, MEMORY_BYTES)
+_free_sandboxes = threading.Semaphore(SANDBOXES)
 
 
 def try_schema(recipe: Recipe) -> None:
     """Raises `JobError`, or `BusyError`."""
-    if recipe.wants_json and (fault := _fault_of(json.dumps(recipe.schema_))):
+    if recipe.wants_json and (fault := schema_fault(json.dumps(recipe.schema_).encode())):
         raise JobError("invalid_schema", fault)
 
 
 @lru_cache(maxsize=64)
-def _fault_of(schema: str) -> str | None:
-    """A trial that something else killed gives no verdict, and so nothing is cached."""
+def schema_fault(schema: bytes) -> str | None:
+    """Why the schema cannot be used. With no verdict it raises `BusyError`, and caches nothing."""
     for _ in range(TRIES):
-        child = _trial(schema)
-        if child.returncode in (0, REFUSED):
-            return child.stdout.decode() if child.returncode else None
-        if child.returncode in AT_A_LIMIT:
-            return TOO_COSTLY
-    raise BusyError(f"the schema's compiler was stopped with exit code {child.returncode}")
+        if not _free_sandboxes.acquire(timeout=WAIT_SECONDS):
+            raise BusyError("other schemas are being compiled")
+        try:
+            return _sandboxes.ask(schema, DEADLINE_SECONDS)
+        except ChildSilentError:
+            raise BusyError("there was no time to compile the schema") from None
+        except ChildLostError as error:
+            if (exit_code := error.exit_code) in AT_A_LIMIT:
+                return TOO_COSTLY
+        finally:
+            _free_sandboxes.release()
+    raise BusyError(f"the schema's compiler was stopped with exit code {exit_code}")
 
 
-def _trial(schema: str) -> subprocess.CompletedProcess[bytes]:
-    if not _turns.acquire(timeout=WAIT_SECONDS):
-        raise BusyError("other schemas are being compiled")
+def _compile(schema: bytes) -> str | None:
+    """Runs in the sandbox, which SIGPROF kills after `SCHEMA_SECONDS` of CPU time."""
+    from lensq.grammar import schemas
+
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, SCHEMA_SECONDS)
     try:
-        command, given = python_module(__name__), schema.encode()
-        return subprocess.run(command, input=given, capture_output=True, timeout=MOST_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise BusyError("there was no time to compile the schema") from None
+        schemas.check(schema)
+    except MemoryError, RecursionError:
+        return TOO_COSTLY
+    except BaseException as error:  # a panic in the compiler is not an `Exception`
+        return str(error).encode(errors="backslashreplace").decode()
     finally:
-        _turns.release()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return None
 
 
 if __name__ == "__main__":
-    from lensq.grammar import schemas
-
-    # The soft limit sends SIGXCPU. The hard one's SIGKILL would look like anybody's.
-    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CPU, (SCHEMA_SECONDS, SCHEMA_SECONDS + 2))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES,) * 2)
-    try:
-        schemas.check(sys.stdin.buffer.read())
-    except Exception as error:
-        fault = TOO_COSTLY if isinstance(error, MemoryError | RecursionError) else str(error)
-        sys.stdout.buffer.write(fault.encode(errors="backslashreplace"))
-        sys.exit(REFUSED)
+    parent = SandboxParent(REPLIES)
+    while True:
+        parent.send(_compile(parent.receive()))

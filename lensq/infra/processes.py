@@ -1,7 +1,8 @@
-"""Child processes that cannot outlive their parent, and how many cores there are for them."""
+"""Child processes that cannot outlive their parent, and the cores and descriptors they may use."""
 
 import math
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -21,13 +22,17 @@ class Tethered:
     """In a process group of its own: Ctrl-C reaches only the parent, which stops it in turn."""
 
     def __init__(
-        self, command: list[str], stdout: int | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: list[str],
+        stdout: int | None = None,
+        env: Mapping[str, str] | None = None,
+        inherit_env: bool = True,
     ) -> None:
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _TETHER, "lensq", *command],
             stdin=subprocess.PIPE,
             stdout=stdout,
-            env={**os.environ, **(env or {})},
+            env={**(os.environ if inherit_env else {}), **(env or {})},
             start_new_session=True,
         )
         self.pid = self._process.pid
@@ -53,9 +58,16 @@ def python_module(name: str, *arguments: str) -> list[str]:
 
 
 def work_in_long_turns() -> None:
-    """Waking then interrupts nobody, which saves more than the wait costs. Children inherit it."""
+    """Use `SCHED_BATCH`: a thread that wakes does not preempt another. Children inherit it."""
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def raise_open_file_limit() -> int:
+    """Raise the soft limit, which is often only 1,024, to the hard limit, and return it."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
 
 
 def usable_cores() -> int:

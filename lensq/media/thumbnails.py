@@ -1,63 +1,42 @@
-"""Small JPEGs of untrusted files. The API decodes nothing: children do, with a time limit."""
+"""Small JPEGs of untrusted files. A sandbox draws them, so the API itself decodes nothing."""
 
-import os
-import queue
-from multiprocessing import Pipe
+from dataclasses import dataclass
 
-from lensq.infra.processes import Tethered, python_module
+from pydantic import ConfigDict, TypeAdapter
+
+from lensq.infra.ipc import ChildLostError
+from lensq.infra.processes import python_module
+from lensq.infra.sandbox import SandboxPool
 from lensq.protocol.errors import JobError, Problem
 
-CHILDREN, SECONDS = 2, 20
-MOST_BYTES = 2**24  # of an answer
+SANDBOXES, SECONDS = 2, 20
+MEMORY_BYTES = 3 * 2**30  # the largest image that lensq reads, and two copies
+REPLIES = TypeAdapter[Problem | bytes](
+    Problem | bytes, config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+)
 
 
-class _Child:
-    def __init__(self) -> None:
-        self._line, theirs = Pipe()
-        env = {name: "" for name in os.environ if name.startswith(("LENSQ_", "AWS_"))}  # no keys
-        with theirs:
-            command = python_module("lensq.media.thumbnail_main")
-            self.process = Tethered(command, theirs.fileno(), env | {"OPENBLAS_NUM_THREADS": "1"})
-
-    def ask(self, data: bytes, page: int, side: int, seconds: float) -> bytes:
-        """What comes back is plain bytes, never a pickle: the file may have taken over."""
-        self._line.send((data, page, side))
-        if not self._line.poll(seconds):
-            raise TimeoutError
-        return self._line.recv_bytes(MOST_BYTES)
-
-    def stop(self) -> None:
-        self.process.stop()
-        self._line.close()
+@dataclass(frozen=True)
+class DrawThumbnail:
+    data: bytes
+    page: int
+    side: int  # the most pixels each way
 
 
 class Thumbnails:
-    """Any thread may call it. A child starts when it is first needed, and ends with the API."""
+    """Any thread may call it."""
 
     def __init__(self, seconds: float = SECONDS) -> None:
-        self.seconds = seconds
-        self._idle = queue.LifoQueue[_Child | None]()
-        for _ in range(CHILDREN):
-            self._idle.put(None)
+        self.seconds, command = seconds, python_module("lensq.media.thumbnail_main")
+        self._sandboxes = SandboxPool(SANDBOXES, command, REPLIES, MEMORY_BYTES)
 
     def draw(self, data: bytes, page: int, side: int) -> bytes:
-        """At most `side` pixels each way. Raises `JobError`."""
-        child = self._idle.get()
+        """Raises `JobError`."""
         try:
-            if child and child.process.exit_code() is not None:
-                child.stop()
-                child = None
-            child = child or _Child()
-            try:
-                answer = child.ask(data, page, side, self.seconds)
-            except (EOFError, OSError) as error:
-                child.stop()
-                child = None
-                message = "the image takes too much time or memory to draw"
-                raise JobError("invalid_image", message) from error
-        finally:
-            self._idle.put(child)
-        if answer.startswith(b"{"):
-            problem = Problem.model_validate_json(answer)
-            raise JobError(problem.code, problem.message)
-        return answer
+            reply = self._sandboxes.ask(DrawThumbnail(data, page, side), self.seconds)
+        except ChildLostError as error:
+            message = "the image takes too much time or memory to draw"
+            raise JobError("invalid_image", message) from error
+        if isinstance(reply, Problem):
+            raise JobError(reply.code, reply.message)
+        return reply

@@ -1,4 +1,4 @@
-"""How many rows a worker takes in, so that the engine is fed and memory is bounded."""
+"""Admission control: enough rows in flight to keep the engine busy, within a bound on memory."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from lensq.workers.model_choice import Loaded
 
 MIB = 2**20
 SLOW_SECONDS, MOST_SLOW = 0.5, 32
-FILE_BYTES = 512 * MIB  # of the files that are on their way, if they are as large as those before
+FILE_BYTES = 512 * MIB  # for files being fetched, estimated from the largest recent file
 
 RowTask = asyncio.Task[None]
 
@@ -18,14 +18,15 @@ RowTask = asyncio.Task[None]
 @dataclass(frozen=True)
 class Bounds:
     preprocessors: int
-    ahead: int  # rows being fetched or prepared
+    ahead: int  # rows being fetched or preprocessed
     rows: int  # rows in any stage
-    image_bytes: int  # no row is taken while the prepared ones hold this much
+    image_bytes: int  # no row is admitted while the packed prompts hold this much
 
     @classmethod
-    def of(cls, loaded: Loaded) -> Bounds:
+    def of(cls, loaded: Loaded, open_files: int) -> Bounds:
         """On a CPU the engine needs the cores. A GPU needs them all to keep it fed."""
-        cores, rows = usable_cores(), 2 * loaded.step_sequences
+        # Each row holds a descriptor. Both admissions together may use half of those allowed.
+        cores, rows = usable_cores(), min(2 * loaded.step_sequences, open_files // 4)
         if loaded.device == "cpu":
             return cls(preprocessors=1 + cores // 16, ahead=32, rows=rows, image_bytes=128 * MIB)
         preprocessors = max(1, min(16, cores - 2))
@@ -61,14 +62,14 @@ class Admission:
 
     @contextmanager
     def fetching(self) -> Iterator[None]:
-        """A row whose download is slow makes way for another."""
+        """A download that takes over `SLOW_SECONDS` stops counting against `Bounds.ahead`."""
 
-        def make_way() -> None:
+        def mark_slow() -> None:
             self._slow.add(task)
             self._changed.set()
 
         task = _current()
-        timer = asyncio.get_running_loop().call_later(SLOW_SECONDS, make_way)
+        timer = asyncio.get_running_loop().call_later(SLOW_SECONDS, mark_slow)
         try:
             yield
         finally:
@@ -78,7 +79,7 @@ class Admission:
     def fetched(self, size: int) -> None:
         self._largest = max(size, 0.95 * self._largest)
 
-    def prepared(self, size: int) -> None:
+    def preprocessed(self, size: int) -> None:
         self._rows[task := _current()] = size
         self._bytes += size
         self._ahead.remove(task)

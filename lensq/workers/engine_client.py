@@ -1,135 +1,147 @@
-"""The worker's side of the engine child.
+"""The supervisor's side of the engine process.
 
-When the child dies, the requests it was on run again one at a time. One that kills it twice alone
-fails.
+It holds each request, with its packed prompt, until the request ends. If the engine dies, the
+requests that it had are sent to the next engine one at a time.
 """
 
 import asyncio
-import logging
+import itertools
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
 
 import psutil
 
-from lensq.engine.request import Delta, Failure, Request, RequestOutput
-from lensq.workers.child import Child, ChildLostError, ChildSilentError, WorkerError, start_child
-from lensq.workers.health import EngineStats, WorkerHealth
+from lensq.engine.request import Delta, Failure, RequestError, RequestOutput
+from lensq.infra.ipc import MAX_SHARED, Child, ChildLostError, ChildSilentError
+from lensq.workers.child import DEFAULT_ENV, Pending, WorkerError, blame, expect, supervise
+from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import Loaded, ModelChoice
-from lensq.workers.preprocessor_pool import STRIKES
-
-log = logging.getLogger(__name__)
+from lensq.workers.protocol import (
+    AddRequest,
+    CancelRequest,
+    EngineCommand,
+    EngineEvent,
+    EngineStats,
+    LocalCheckpoint,
+)
 
 FROZEN_SECONDS = 30  # of silence with no use of the processor either
 STEP_SECONDS = 300
 CPU_SLOWNESS = 24  # a few cores can need most of an hour for one large image
 
-
-@dataclass
-class _Order:
-    request: Request
-    outcome: asyncio.Future[RequestOutput | Failure]
-    listener: Callable[[Delta], None] | None
-    suspect: bool = False
-    strikes: int = 0
+type _Pending = Pending[AddRequest, RequestOutput | RequestError]
 
 
 class EngineClient:
     def __init__(self, choice: ModelChoice, health: WorkerHealth | None = None) -> None:
-        self.health, self._heard = health or WorkerHealth(), 0
-        self.loaded: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
-        self._choice = choice
+        self.health, self._choice = health or WorkerHealth(), choice
+        self.checkpoint, self.loaded = asyncio.Future[LocalCheckpoint](), asyncio.Future[Loaded]()
         self._child: Child | None = None
-        self._unsent: dict[str, _Order] = {}  # suspects first
-        self._sent: dict[str, _Order] = {}
+        self._unsent: dict[str, _Pending] = {}  # suspects first
+        self._sent: dict[str, _Pending] = {}
+        self._listeners: dict[str, Callable[[Delta], None] | None] = {}
+        self._commands: list[EngineCommand] = []  # sent together, once the loop's turn is over
+        self._steps = 0
 
     async def answer(
-        self, request: Request, listener: Callable[[Delta], None] | None = None
-    ) -> RequestOutput | Failure:
+        self, request: AddRequest, listener: Callable[[Delta], None] | None = None
+    ) -> RequestOutput | RequestError:
         """Cancelling the caller cancels the request. After a restart, deltas begin anew."""
-        order = _Order(request, asyncio.get_running_loop().create_future(), listener)
-        self._unsent[request.id] = order
-        self._send()
+        pending: _Pending = Pending(request)
+        self._unsent[request.id], self._listeners[request.id] = pending, listener
+        self._send_requests()
         try:
-            return await order.outcome
+            return await pending.result
         finally:
+            del self._listeners[request.id]
             self._unsent.pop(request.id, None)
-            if self._sent.pop(request.id, None) and self._child:
-                self._child.send(request.id)
-            self._send()
+            if self._sent.pop(request.id, None):
+                self._send(CancelRequest(request.id))
+            self._send_requests()
 
-    async def keep_running(self) -> None:
-        """Never returns. Raises `WorkerError` if the engine cannot start as the same model."""
-        while True:
-            self.health.loading_since = time.monotonic()
-            async with start_child("lensq.workers.engine_process.main", self._choice) as (
-                child,
-                loaded,
-            ):
-                if not self.loaded.done():
-                    self.loaded.set_result(loaded)
-                elif loaded.fingerprint != self.loaded.result().fingerprint:
-                    raise WorkerError(f"{self._choice.model} changed while in use; start again")
-                self._child, self.health.stuck, self.health.loading_since = child, False, None
-                patience = STEP_SECONDS * (CPU_SLOWNESS if loaded.device == "cpu" else 1)
-                watching = asyncio.create_task(self._give_up_if_frozen(child))
-                try:
-                    self._send()
-                    while True:
-                        for news in await child.receive(patience):
-                            self._hear(news)
-                        self._heard += 1
-                except ChildLostError as error:
-                    self.health.stuck |= isinstance(error, ChildSilentError)
-                    log.warning("the engine %s with %d jobs; restarting", error, len(self._sent))
-                    self._suspect_all(error)
-                finally:
-                    self._child = None
-                    watching.cancel()
+    async def keep_running(self) -> NoReturn:
+        """Raises `WorkerError` if the engine cannot start as the same model."""
+        start = partial(Child, env=DEFAULT_ENV | os.environ)
+        module = "lensq.workers.engine_process.main"
+        await supervise("the engine", module, start, self._load, self._serve)
+
+    async def _load(self, child: Child) -> None:
+        """There is no deadline, since the engine may be downloading the model."""
+        self.health.loading_since = time.monotonic()
+        child.send(self._choice)
+        checkpoint = expect(LocalCheckpoint, await child.receive(None))
+        if not self.checkpoint.done():
+            self.checkpoint.set_result(checkpoint)
+        loaded = expect(Loaded, await child.receive(None))
+        if not self.loaded.done():
+            self.loaded.set_result(loaded)
+        elif loaded.fingerprint != self.loaded.result().fingerprint:
+            raise WorkerError(f"{self._choice.model} changed while in use; start again")
+        self.health.stuck, self.health.loading_since = False, None
+
+    async def _serve(self, child: Child) -> None:
+        seconds = STEP_SECONDS * (CPU_SLOWNESS if self.loaded.result().device == "cpu" else 1)
+        self._child, watching = child, asyncio.create_task(self._give_up_if_frozen(child))
+        try:
+            self._send_requests()
+            while True:
+                for event in await child.receive(seconds):
+                    self._handle(event)
+                self._steps += 1
+        except ChildLostError as error:
+            self.health.stuck |= isinstance(error, ChildSilentError)
+            message = f"the engine {error} on this job, twice, with no other job running"
+            suspects = blame(self._sent.values(), RequestError("engine_error", message))
+            self._unsent, self._sent = {x.task.id: x for x in suspects} | self._unsent, {}
+            raise
+        finally:
+            self._child, self._commands = None, []
+            watching.cancel()
 
     async def _give_up_if_frozen(self, child: Child) -> None:
-        """A deadlock shows long before the time limit of a step that is only slow."""
+        """A deadlock uses no CPU time, so it shows long before the deadline of a slow step."""
         with suppress(psutil.Error):
-            process, heard, used = psutil.Process(child.pid), -1, 0.0
+            process, steps, used = psutil.Process(child.process.pid), -1, 0.0
             while (
-                self._heard != heard or sum(process.cpu_times()[:2]) > used + FROZEN_SECONDS / 100
+                self._steps != steps or sum(process.cpu_times()[:2]) > used + FROZEN_SECONDS / 100
             ):
-                heard, used = self._heard, sum(process.cpu_times()[:2])
+                steps, used = self._steps, sum(process.cpu_times()[:2])
                 for _ in range(10):  # so that a pause of the whole machine counts for little
                     await asyncio.sleep(FROZEN_SECONDS / 10)
             self.health.stuck = True
             child.give_up(f"froze for {FROZEN_SECONDS:g} seconds")
 
-    def _send(self) -> None:
+    def _send_requests(self) -> None:
         while self._child and self._unsent:
-            order = next(iter(self._unsent.values()))
-            if self._sent and (order.suspect or next(iter(self._sent.values())).suspect):
+            pending = next(iter(self._unsent.values()))
+            if self._sent and (pending.suspect or next(iter(self._sent.values())).suspect):
                 return
-            self._sent[order.request.id] = self._unsent.pop(order.request.id)
-            self._child.send(order.request)
+            self._sent[pending.task.id] = self._unsent.pop(pending.task.id)
+            self._send(pending.task)
 
-    def _hear(self, news: Delta | RequestOutput | Failure | EngineStats) -> None:
-        if isinstance(news, EngineStats):
-            self.health.hear(news)
-        elif not isinstance(news, Delta):
-            self._settle(news)
-        elif (order := self._sent.get(news.id)) and order.listener:
-            order.listener(news)
+    def _send(self, command: EngineCommand) -> None:
+        if not self._commands:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._commands.append(command)
 
-    def _settle(self, outcome: RequestOutput | Failure) -> None:
-        order = self._sent.pop(outcome.id, None)
-        if order and not order.outcome.cancelled():
-            order.outcome.set_result(outcome)
-            if isinstance(outcome, RequestOutput):
-                self.health.count(outcome)
+    def _flush(self) -> None:
+        commands, self._commands = self._commands, []
+        if self._child:
+            for batch in itertools.batched(commands, MAX_SHARED, strict=False):
+                self._child.send(batch)
 
-    def _suspect_all(self, error: ChildLostError) -> None:
-        alone = len(self._sent) == 1
-        for request_id, order in list(self._sent.items()):
-            order.suspect = True
-            order.strikes += alone
-            if order.strikes == STRIKES:
-                message = f"the engine {error} on this job, twice, with no other job running"
-                self._settle(Failure(request_id, "engine_error", message))
-        self._unsent, self._sent = self._sent | self._unsent, {}
+    def _handle(self, event: EngineEvent) -> None:
+        match event:
+            case EngineStats():
+                self.health.add_stats(event)
+            case Delta() if listener := self._listeners.get(event.id):
+                listener(event)
+            case Failure() if pending := self._sent.pop(event.id, None):
+                pending.settle(event.error)
+            case RequestOutput() if pending := self._sent.pop(event.id, None):
+                pending.settle(event)
+                self.health.count(event)

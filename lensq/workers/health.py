@@ -5,24 +5,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from lensq.engine.request import RequestOutput
+from lensq.workers.protocol import EngineStats
 
 LOOP_SECONDS = 60
 LOAD_SECONDS = 3600  # weights may have to be downloaded
 
 
-@dataclass(frozen=True)
-class EngineStats:
-    """From the engine child, about once a second. All but `kv_used` count since the last."""
-
-    engine_busy_seconds: float
-    engine_idle_seconds: float
-    preemptions: int
-    kv_used: float
-
-
 @dataclass
 class WorkerHealth:
-    stuck: bool = False  # from when the engine is found so, until another has loaded
+    stuck: bool = False  # from when the engine freezes or overruns, until another has loaded
     beat_at: float | None = None  # of the worker's own loop, once that runs
     loading_since: float | None = None
     kv_used: float = 0
@@ -32,8 +23,8 @@ class WorkerHealth:
         waits = ((self.beat_at, LOOP_SECONDS), (self.loading_since, LOAD_SECONDS))
         return not (self.stuck or any(at and time.monotonic() - at > most for at, most in waits))
 
-    def hear(self, pulse: EngineStats) -> None:
-        counts = dict(vars(pulse))
+    def add_stats(self, stats: EngineStats) -> None:
+        counts = dict(vars(stats))
         self.kv_used = counts.pop("kv_used")
         self.counts.update(counts)
 

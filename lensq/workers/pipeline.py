@@ -6,21 +6,27 @@ A single job, a batch's row and a row of `lensq run` differ only in their `WorkI
 import asyncio
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Protocol
 
-from lensq.infra.store.base import StoreError
+from lensq.engine.request import Delta, RequestError
+from lensq.grammar import trial
+from lensq.infra.processes import raise_open_file_limit
+from lensq.infra.store.base import BusyError, StoreError
 from lensq.media.sniff import may_have_pages
 from lensq.media.source import DocumentPage, ImageSource
 from lensq.protocol.answer_line import Outcome, require_whole_json
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.completion import ChatCompletion
 from lensq.protocol.errors import JobError, Problem
+from lensq.workers.adapter import completion_of, engine_request_of, prompt_task_of, stream_delta_of
 from lensq.workers.admission import MOST_SLOW, Admission, Bounds, RowTask
 from lensq.workers.engine_client import EngineClient
 from lensq.workers.health import WorkerHealth
@@ -73,12 +79,15 @@ class WorkItem(Protocol):
 class Pipeline:
     def __init__(self, model: str, engine: EngineClient, preprocessors: PreprocessorPool) -> None:
         self.loaded, self.health = engine.loaded.result(), engine.health
-        self.bounds = bounds = Bounds.of(self.loaded)
+        self.bounds = bounds = Bounds.of(self.loaded, raise_open_file_limit())
         self.single, self.bulk = Admission(bounds), Admission(bounds)
         self._model, self._engine, self._preprocessors = model, engine, preprocessors
         self._fetchers = ThreadPoolExecutor(2 * (bounds.ahead + MOST_SLOW), "fetch")
         self._writers = ThreadPoolExecutor(bounds.ahead, "write")
         self._bulk_turn = asyncio.Lock()  # a document holds it, so that few are open at a time
+        # Rows with the same schema wait for one trial.
+        loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(trial.SANDBOXES, "schema")
+        self._trial_of = lru_cache(64)(partial(loop.run_in_executor, threads, trial.schema_fault))
 
     def start(self, item: WorkItem) -> RowTask:
         """Start a single job. The task ends with the commit. Cancel it to drop the job."""
@@ -131,9 +140,7 @@ class Pipeline:
             file = stack.enter_context(tempfile.TemporaryFile())  # a kill cannot leave it behind
             await asyncio.to_thread(file.write, data)
             file.flush()
-            if isinstance(count := await self._preprocessors.count_pages(_path(file)), JobError):
-                raise count
-            if not count:
+            if not (count := await self._preprocessors.count_pages(_path(file))):
                 return None
             pages = await item.pages_to_do(count)
             stack.pop_all()
@@ -161,16 +168,34 @@ class Pipeline:
         await item.commit(outcome, page)
 
     async def _complete(self, row: Row) -> Outcome:
-        from lensq.workers.answering import answer
-
-        admission = self.bulk if row.bulk else self.single
+        request, admission = row.request, self.bulk if row.bulk else self.single
         admission.fetched(sum(len(image) for image in row.images if isinstance(image, bytes)))
-        prompt = await self._preprocessors.prepare(row.request, row.images, row.tenant)
-        if isinstance(prompt, JobError):
-            raise prompt
+        if schema := request.schema_text():
+            await self._try_schema(schema)
+        prompt = await self._preprocessors.build_prompt(
+            prompt_task_of(request, row.images, row.tenant)
+        )
         row.images.clear()
-        admission.prepared(len(prompt))
-        return await answer(self._engine, self._model, row, prompt)
+        admission.preprocessed(len(prompt))
+        listener = row.publish and partial(self._publish, row.publish, secrets.token_hex(8))
+        output = await self._engine.answer(
+            engine_request_of(request, prompt, row.tenant, row.bulk, bool(listener)), listener
+        )
+        if isinstance(output, RequestError):
+            return Problem(code=output.code, message=output.message)
+        return completion_of(output, request, row.id, self._model, self.loaded.fingerprint)
+
+    async def _try_schema(self, schema: bytes) -> None:
+        try:
+            fault = await asyncio.shield(self._trial_of(schema))
+        except BusyError as error:
+            self._trial_of.cache_clear()  # there was no verdict, so the next row tries again
+            raise JobError("engine_error", str(error)) from None
+        if fault:
+            raise JobError("invalid_schema", fault)
+
+    def _publish(self, publish: Callable[[str], None], attempt: str, delta: Delta) -> None:
+        publish(stream_delta_of(delta, attempt, self.loaded.fingerprint).model_dump_json())
 
 
 def _problem_of(error: Exception) -> Problem:
@@ -190,7 +215,8 @@ async def open_pipeline(
     choice: ModelChoice, health: WorkerHealth | None = None
 ) -> AsyncIterator[Pipeline]:
     """Load the model. If a child cannot start, now or later, the block ends in `WorkerError`."""
-    engine, preprocessors = EngineClient(choice, health), PreprocessorPool(choice)
+    engine = EngineClient(choice, health)
+    preprocessors = PreprocessorPool(engine.checkpoint)
     try:
         async with asyncio.TaskGroup() as group:
             children = [engine.keep_running(), preprocessors.keep_one_running()]

@@ -1,133 +1,107 @@
-"""A pool of preprocessor children. A job that brings one down twice fails; no other job notices."""
+"""The supervisor's side of the preprocessors, which decode untrusted images in sandboxes."""
 
 import asyncio
-import logging
 import time
 from collections import deque
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
-from lensq.media.source import ImageSource
-from lensq.protocol.answer_forms import SCHEMA_SECONDS
-from lensq.protocol.chat import ChatRequest
+from lensq.infra.ipc import ChildLostError
+from lensq.infra.sandbox import Payload, Sandbox
 from lensq.protocol.errors import JobError
-from lensq.workers.child import Child, ChildLostError, start_child
-from lensq.workers.model_choice import ModelChoice
-from lensq.workers.row import Turn, label_list_of, turns_of
+from lensq.workers.child import DEFAULT_ENV, Pending, blame, expect, supervise
+from lensq.workers.protocol import (
+    PREPROCESS_REPLIES,
+    BuildPrompt,
+    CountPages,
+    LocalCheckpoint,
+    PagesCounted,
+    PreprocessReply,
+    PreprocessTask,
+    PromptBuilt,
+    Ready,
+    Refused,
+)
 
-log = logging.getLogger(__name__)
+LOAD_SECONDS, TASK_SECONDS = 600, 120
+MEMORY_BYTES = 16 * 2**30  # room for 210 million pixels in the most costly format
+GROUP_SECONDS, MOST_IN_GROUP = 0.004, 32  # very quick tasks go to a child together
 
-PREPARE_SECONDS = 120
-VERDICT_SECONDS = 120  # a compiler can also be slow because the machine is
-STRIKES = 2
-GROUP_SECONDS, MOST_IN_GROUP = 0.004, 32  # errands that are very quick go to a child together
-
-# A prompt to build, a document whose pages to count, or a schema to compile.
-PreprocessTask = tuple[list[Turn], str, str, dict[str, Any]] | Path | bytes
-
-
-@dataclass
-class _Pending:
-    task: PreprocessTask
-    outcome: asyncio.Future[Any]
-    alone: bool
-    strikes: int = 0
+type _Preprocessor = Sandbox[list[PreprocessReply]]
+type _Pending = Pending[PreprocessTask, PreprocessReply]
 
 
 class PreprocessorPool:
-    def __init__(self, choice: ModelChoice) -> None:
+    def __init__(self, checkpoint: asyncio.Future[LocalCheckpoint]) -> None:
         self.ready = asyncio.Event()
-        self._choice = choice
-        self._orders, self._ordered = deque[_Pending](), asyncio.Event()
+        self._checkpoint = checkpoint
+        self._waiting, self._arrived = deque[_Pending](), asyncio.Event()
         self._group_size = 1
-        # So a batch with a schema that never compiles pays for the deadline once.
-        self._verdict_on = lru_cache(maxsize=64)(lambda schema, _: self._order(schema))
 
-    async def prepare(
-        self, request: ChatRequest, images: list[ImageSource], tenant: str = ""
-    ) -> bytes | JobError:
-        """The prompt, pickled, since only the engine has a use for it.
+    async def build_prompt(self, task: BuildPrompt) -> Payload:
+        """Return the packed prompt. Raises `JobError`."""
+        return (await self._ask(task, PromptBuilt)).prompt
 
-        A schema is tried here first, since a preprocessor can be killed at no cost to other jobs.
-        """
-        if schema := request.schema_text():
-            verdict = self._verdict_on(schema, time.monotonic() // VERDICT_SECONDS)
-            refusal: JobError | None = await asyncio.shield(verdict)
-            if refusal:
-                return JobError(refusal.code, refusal.message)
-        turns, template_kwargs = turns_of(request, images), request.chat_template_kwargs or {}
-        task = turns, tenant, label_list_of(request), template_kwargs
-        prompt: bytes | JobError = await self._order(task)
-        return prompt
+    async def count_pages(self, document: Path) -> int | None:
+        """Return None for a single picture. Raises `JobError`."""
+        return (await self._ask(CountPages(document), PagesCounted)).count
 
-    async def count_pages(self, document: Path) -> int | JobError | None:
-        """As `images.count_pages`, with its error returned."""
-        pages: int | JobError | None = await self._order(document)
-        return pages
+    async def keep_one_running(self) -> NoReturn:
+        """Raises `WorkerError` if a preprocessor cannot start."""
+        start = partial(
+            Sandbox, replies=PREPROCESS_REPLIES, memory_bytes=MEMORY_BYTES, default_env=DEFAULT_ENV
+        )
+        module = "lensq.workers.preprocess.main"
+        await supervise("a preprocessor", module, start, self._load, self._serve)
 
-    async def keep_one_running(self) -> None:
-        """Never returns. Raises `WorkerError` if a preprocessor cannot start."""
+    async def _ask[Reply](self, task: PreprocessTask, kind: type[Reply]) -> Reply:
+        pending: _Pending = Pending(task)
+        self._queue([pending])
+        if isinstance(reply := await pending.result, kind):
+            return reply
+        if isinstance(reply, Refused):
+            raise JobError(reply.code, reply.message)
+        raise JobError("invalid_image", "the image decoder sent a malformed reply on this job")
+
+    def _queue(self, tasks: list[_Pending]) -> None:
+        self._waiting += tasks
+        self._arrived.set()
+
+    async def _load(self, child: _Preprocessor) -> None:
+        expect(Ready, await child.ask(await asyncio.shield(self._checkpoint), LOAD_SECONDS))
+        self.ready.set()
+
+    async def _serve(self, child: _Preprocessor) -> None:
         while True:
-            async with start_child("lensq.workers.preprocess.main", self._choice) as (child, _):
-                self.ready.set()
-                try:
-                    while True:
-                        await self._carry_out(child, await self._next_group())
-                except ChildLostError as error:
-                    log.warning("a preparer %s; starting another", error)
+            while not self._waiting:
+                self._arrived.clear()
+                await self._arrived.wait()
+            if child.process.exit_code() is not None:
+                raise ChildLostError("ended while it was idle")
+            await self._run_group(child, self._next_group())
 
-    def _order(self, task: PreprocessTask) -> asyncio.Future[Any]:
-        outcome = asyncio.get_running_loop().create_future()
-        self._queue([_Pending(task, outcome, alone=isinstance(task, bytes))])
-        return outcome
-
-    def _queue(self, orders: list[_Pending]) -> None:
-        self._orders += orders
-        self._ordered.set()
-
-    async def _next_group(self) -> list[_Pending]:
-        while not self._orders:
-            self._ordered.clear()
-            await self._ordered.wait()
-        group = [self._orders.popleft()]
-        while len(group) < self._group_size and self._orders:
-            if group[0].alone or self._orders[0].alone:
+    def _next_group(self) -> list[_Pending]:
+        group = [self._waiting.popleft()]
+        while len(group) < self._group_size and self._waiting:
+            if group[0].suspect or self._waiting[0].suspect:
                 break
-            group.append(self._orders.popleft())
-        return [order for order in group if not order.outcome.cancelled()]
+            group.append(self._waiting.popleft())
+        return [pending for pending in group if not pending.result.cancelled()]
 
-    async def _carry_out(self, child: Child, group: list[_Pending]) -> None:
+    async def _run_group(self, child: _Preprocessor, group: list[_Pending]) -> None:
         if not group:
             return
-        if child.gone:
-            self._queue(group)
-            raise ChildLostError("ended while it was idle")
-        child.send([order.task for order in group])
-        started, compiles = time.monotonic(), isinstance(group[0].task, bytes)
+        started = time.monotonic()
         try:
-            outcomes = await child.receive(SCHEMA_SECONDS if compiles else PREPARE_SECONDS)
+            replies = await child.ask([pending.task for pending in group], TASK_SECONDS)
+            if len(replies) != len(group):
+                raise ChildLostError("sent a malformed reply")
         except ChildLostError as error:
-            self._blame(group, error)
+            failure = Refused("invalid_image", f"the image decoder {error} on this job")
+            self._queue(blame(group, failure))
             raise
-        for order, outcome in zip(group, outcomes, strict=True):
-            _settle(order, outcome)
+        for pending, reply in zip(group, replies, strict=True):
+            pending.settle(reply)
         fit = int(GROUP_SECONDS * len(group) / max(time.monotonic() - started, 1e-6))
         self._group_size = min(fit + 1, MOST_IN_GROUP)
-
-    def _blame(self, group: list[_Pending], error: ChildLostError) -> None:
-        for order in group:
-            order.alone, order.strikes = True, order.strikes + (len(group) == 1)
-            if order.strikes < STRIKES:
-                self._queue([order])
-            elif isinstance(order.task, bytes):
-                message = f"the schema is too complex: its compiler {error}"
-                _settle(order, JobError("invalid_schema", message))
-            else:
-                _settle(order, JobError("invalid_image", f"the image decoder {error} on this job"))
-
-
-def _settle(order: _Pending, outcome: object) -> None:
-    if not order.outcome.cancelled():
-        order.outcome.set_result(outcome)

@@ -1,4 +1,4 @@
-"""Pull micro-batches of full ids from the queue, and hold their claims until the results are in."""
+"""The supervisor: claim jobs and chunks from the queue, and hold them until they are answered."""
 
 import asyncio
 import logging
@@ -87,7 +87,7 @@ class Worker:
         task.add_done_callback(partial(self._release, full_id))
 
     async def _renew(self) -> None:
-        """A full id that is no longer ours was cancelled, or will be done by someone else."""
+        """A claim that is no longer ours was cancelled, or has gone to another worker."""
         while True:
             await asyncio.sleep(self._beat)
             if held := dict(self._claims):

@@ -10,7 +10,7 @@ from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.core import scheduler
 from lensq.engine.executor import memory
 from lensq.engine.models.family import family_of
-from lensq.engine.request import Failure, RequestError, Sampling
+from lensq.engine.request import RequestError, Sampling
 from lensq.kernels.shared_prefixes import SIZE
 from tests.support.engine_driver import GREEDY, PICTURES, Driver, count_encoded, request_for, seen
 from tests.support.samples import ask, assert_same, reference
@@ -86,9 +86,9 @@ def test_a_request_that_breaks_the_encoder_fails_alone(tiny):
     driver.engine.add(odd)
     later = driver.add(PICTURES[1])
     outcomes = driver.finish()
-    assert outcomes["odd"] == Failure(
-        "odd", "engine_error", "the engine failed on this job: RuntimeError: poisoned tile"
-    )
+    error = outcomes["odd"].error
+    assert error.code == "engine_error"
+    assert error.message == "the engine failed on this job: RuntimeError: poisoned tile"
     assert_same(seen(outcomes[running]), reference(tiny, PICTURES[0]))
     assert_same(seen(outcomes[later]), reference(tiny, PICTURES[1]))
 
@@ -107,7 +107,7 @@ def test_a_step_that_runs_out_of_memory_is_halved_and_later_grows_back(tiny, fit
     outcomes = driver.finish()
     assert sizes[1] <= sizes[0] // 2
     if not fits:
-        assert all("OutOfMemoryError" in outcomes[x].message for x in ids)
+        assert all("OutOfMemoryError" in outcomes[x].error.message for x in ids)
         return
     for request_id, conversation in zip(ids, PICTURES, strict=False):
         assert_same(seen(outcomes[request_id]), reference(tiny, conversation))
@@ -133,7 +133,7 @@ def test_a_span_that_disagrees_with_its_encoder_rows_fails_alone(tiny):
     driver.engine.add(replace(odd, prompt=replace(odd.prompt, spans=(short,))))
     good = driver.add(PICTURES[0])
     outcomes = driver.finish()
-    assert "36 rows for 35 positions" in outcomes["odd"].message
+    assert "36 rows for 35 positions" in outcomes["odd"].error.message
     assert_same(seen(outcomes[good]), reference(tiny, PICTURES[0]))
 
 

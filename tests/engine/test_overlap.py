@@ -84,5 +84,5 @@ def test_a_failed_step_or_a_cancellation_loses_no_token_of_the_step_before(tiny)
     driver.engine.add(odd)
     outcomes = driver.finish()
     assert sorted(outcomes) == [running, "odd"]
-    assert "poisoned tile" in outcomes["odd"].message
+    assert "poisoned tile" in outcomes["odd"].error.message
     assert_same(seen(outcomes[running]), reference(tiny, PICTURES[0]))

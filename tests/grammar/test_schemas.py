@@ -1,6 +1,5 @@
 """JSON schemas, from the caller's text to the engine's answers."""
 
-import asyncio
 import calendar
 import datetime
 import json
@@ -26,13 +25,9 @@ from lensq.engine.models.family import family_of
 from lensq.engine.request import ImagePart, Message, Request, RequestError, Sampling
 from lensq.grammar import schemas
 from lensq.grammar.masks import Grammars
-from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError
-from lensq.workers import preprocessor_pool
-from lensq.workers.model_choice import ModelChoice
 from tests.support.engine_driver import Driver, seen
 from tests.support.samples import Picture, ask, assert_same, reference
-from tests.workers.test_supervision import beside, starts  # noqa: F401
 
 SHORT = {"type": "string", "maxLength": 12}
 QUESTION = ask(Picture(40, 40, detail="low"), "As JSON:")
@@ -286,37 +281,12 @@ def test_a_decimal_is_held_to_what_pydantic_accepts(driver, writer, limits, endi
         model.model_validate_json(walk(driver.engine.vocabulary, mask, random.Random(seed).choice))
 
 
-@pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 0.5")])
-def test_a_schema_that_brings_its_compiler_down_fails_alone_and_is_tried_for_one_row(
-    starts,  # noqa: F811
-    monkeypatch,
-    word,
-    cause,
-):
-    monkeypatch.setattr(preprocessor_pool, "SCHEMA_SECONDS", 0.5)
-
-    def request(title):
-        form = {"type": "json_schema", "json_schema": {"schema": {"title": title}}}
-        messages = [{"role": "user", "content": "prepared"}]
-        return ChatRequest(messages=messages, response_format=form)
-
-    async def scenario():
-        pool = preprocessor_pool.PreprocessorPool(ModelChoice(""))
-        rows = [pool.prepare(request(title), []) for title in ("fine", *[word] * 20)]
-        return await beside(pool.keep_one_running(), rows)
-
-    good, *bad = asyncio.run(scenario())
-    assert good == "prepared"
-    assert {(x.code, cause in x.message) for x in bad} == {("invalid_schema", True)}
-    assert len(starts) <= 3
-
-
 def test_a_schema_that_leads_nowhere_fails_alone(driver):
     stuck = driver.add(QUESTION, Sampling(n=2), mask=driver.grammars.mask(b'{"$ref":"#"}'))
     plain = driver.add(QUESTION)
     outcomes = driver.finish()
     assert_same(seen(outcomes[plain]), reference(driver.model, QUESTION))
-    failure = outcomes[stuck]
+    failure = outcomes[stuck].error
     assert failure.code == "invalid_schema"
     assert "no JSON satisfies it" in failure.message
 

@@ -5,6 +5,7 @@ from lensq.grammar.trial import try_schema
 from lensq.infra.store.base import BusyError
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
+from tests.support.schema_trials import FRAGILE_COMPILER, fresh_trials
 
 # Each Python that starts runs it, and so the trial's child does.
 SITE = """import os, pathlib, signal
@@ -12,16 +13,11 @@ for mark in sorted(pathlib.Path(__file__).parent.glob("kill-*"))[:1]:
     mark.unlink()
     os.kill(os.getpid(), signal.{name})
 """
-ENDLESS = """from lensq.grammar import schemas
-from lensq.protocol import answer_forms
-answer_forms.SCHEMA_SECONDS = 1
-schemas.check = lambda _: any(iter(int, 1))
-"""
 
 
 @pytest.fixture
 def recipe(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    fresh_trials(tmp_path, monkeypatch)
     return Recipe(schema={"type": "object", "title": str(tmp_path)})
 
 
@@ -36,7 +32,9 @@ def test_trials_that_are_killed_give_no_verdict(recipe, tmp_path, name):
     assert [*tmp_path.glob("kill-*")] == []
 
 
-def test_a_trial_that_runs_out_of_time_refuses_the_schema(recipe, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(ENDLESS)
-    with pytest.raises(JobError, match="too much time"):
-        try_schema(recipe)
+@pytest.mark.parametrize("word", ["hang", "crash", "grow"])
+def test_a_trial_that_reaches_a_limit_refuses_that_schema_alone(recipe, tmp_path, word):
+    (tmp_path / "sitecustomize.py").write_text(FRAGILE_COMPILER)
+    with pytest.raises(JobError, match="too much time or memory"):
+        try_schema(Recipe(schema={"title": word}))
+    try_schema(recipe)

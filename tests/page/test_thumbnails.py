@@ -93,5 +93,5 @@ def test_a_decoder_has_bounded_memory_and_one_that_hangs_costs_one_thumbnail():
     with pytest.raises(JobError, match="too much time"):
         thumbnails.draw(TALL.png(), 1, 60)
     thumbnails.seconds = 60
-    assert (child.is_running()) is False
+    assert not child.is_running()
     assert thumbnails.draw(WIDE.png(), 1, 60) == drawn

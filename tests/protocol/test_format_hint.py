@@ -14,7 +14,7 @@ from lensq.protocol.format_hint import (
     schema_hint,
 )
 from lensq.protocol.recipe import Recipe
-from lensq.workers.row import turns_of
+from lensq.workers.adapter import turns_of
 
 URL = "https://images.example/a.png"
 

@@ -20,7 +20,7 @@ class Command:
         self._mark = secrets.token_hex(8)
         self.process = subprocess.Popen(
             [*AS_IN_A_TERMINAL, sys.executable, "-m", "lensq", *map(str, arguments)],
-            env=os.environ | (env or {}) | {"TEST_MARK": self._mark},
+            env=os.environ | (env or {}) | {"LC_TEST_MARK": self._mark},
             start_new_session=True,
             text=True,
             **options,
@@ -35,11 +35,11 @@ class Command:
         assert eventually(lambda: not self.family(), seconds=20)
 
     def family(self, named=""):
-        """Found by their environment, so that orphans count too."""
+        """Found by their environment, so that orphans count too. Sandboxes inherit `LC_*`."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                marked = process.environ().get("TEST_MARK") == self._mark
+                marked = process.environ().get("LC_TEST_MARK") == self._mark
                 if marked and alive(process) and (not named or named in process.cmdline()[:5]):
                     found.append(process)
         return found

@@ -8,15 +8,15 @@ from PIL import Image
 
 from benchmarks.random_models.sizes import TINY
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs import input_processor as prompting
+from lensq.engine.inputs import input_processor as input_processing
 from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.request import RequestError
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
+from lensq.workers.adapter import turns_of
 from lensq.workers.preprocess import messages as reading
 from lensq.workers.preprocess.messages import Messages
-from lensq.workers.row import turns_of
 from tests.support.documents import pdf_of, tiff_of
 from tests.support.samples import Picture, encoded
 
@@ -104,7 +104,7 @@ def test_a_file_is_decoded_again_only_for_another_tenant_or_size_or_once_it_is_f
     seen = [decodes(a), decodes(a), decodes(b), decodes(a, "other"), decodes(a, detail="high")]
     assert seen == [True, False, True, True, True]
     assert prompts[0].spans[0].digest == prompts[1].spans[0].digest != prompts[2].spans[0].digest
-    monkeypatch.setattr(prompting, "RECENT_BYTES", prompts[0].spans[0].pixels.nbytes)
-    assert (decodes(Picture(9, 9))) is True
-    assert (decodes(Picture(9, 9))) is False
-    assert (decodes(a)) is True
+    monkeypatch.setattr(input_processing, "RECENT_BYTES", prompts[0].spans[0].pixels.nbytes)
+    assert decodes(Picture(9, 9))
+    assert not decodes(Picture(9, 9))
+    assert decodes(a)

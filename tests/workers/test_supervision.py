@@ -7,14 +7,16 @@ import psutil
 import pytest
 
 from examples.local_service import free_port
-from lensq.engine.request import Prompt, Request
+from lensq.engine.request import Sampling
 from lensq.infra.health import serve_health
-from lensq.protocol.chat import ChatRequest
+from lensq.infra.ipc import SharedMemory
+from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
 from lensq.workers import child, engine_client, preprocessor_pool
 from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import ModelChoice
 from lensq.workers.pipeline import Row, open_pipeline
+from lensq.workers.protocol import AddRequest, BuildPrompt, LocalCheckpoint
 from tests.support.samples import TOKENS, Picture, ask, reference
 from tests.support.waiting import alive, eventually
 
@@ -24,14 +26,27 @@ def starts(monkeypatch):
     """Put the fragile child in place of both real ones, and count its starts."""
     started = []
     command = [sys.executable, str(Path(__file__).with_name("fragile_child.py"))]
-    monkeypatch.setattr(child, "command_for", lambda name: started.append(name) or command)
-    monkeypatch.setattr(preprocessor_pool, "PREPARE_SECONDS", 1)
+    monkeypatch.setattr(child, "command_for", lambda name: started.append(name) or [*command, name])
+    monkeypatch.setattr(preprocessor_pool, "TASK_SECONDS", 1)
     monkeypatch.setattr(engine_client, "STEP_SECONDS", 1)
     return started
 
 
-def saying(word):
-    return ChatRequest(messages=[{"role": "user", "content": word}])
+def new_pool(model=""):
+    (checkpoint := asyncio.Future()).set_result(LocalCheckpoint(model, "", None))
+    return preprocessor_pool.PreprocessorPool(checkpoint)
+
+
+async def preprocess(pool, word):
+    """The fragile child's prompt is the word that it was given."""
+    try:
+        return (await pool.build_prompt(BuildPrompt([], word, "", {}))).decode()
+    except JobError as error:
+        return error
+
+
+def request_saying(word, number=0):
+    return AddRequest(str(number), SharedMemory.of([word.encode()]), Sampling())
 
 
 async def beside(keeper, calls):
@@ -42,15 +57,19 @@ async def beside(keeper, calls):
         running.cancel()
 
 
-@pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 1")])
-def test_a_job_that_brings_a_preparer_down_twice_fails_alone(starts, word, cause, monkeypatch):
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [("die", "crashed"), ("hang", "did not answer in 1"), ("babble", "malformed")],
+)
+def test_a_job_that_brings_a_preprocessor_down_twice_fails_alone(starts, word, cause, monkeypatch):
     async def scenario():
-        pool = preprocessor_pool.PreprocessorPool(ModelChoice(""))
+        pool = new_pool()
         words = ("first", "a", word, "b")  # the first is so quick that the rest go together
-        return await beside(pool.keep_one_running(), [pool.prepare(saying(x), []) for x in words])
+        return await beside(pool.keep_one_running(), [preprocess(pool, x) for x in words])
 
     monkeypatch.setattr(preprocessor_pool, "GROUP_SECONDS", 100)
     _, before, failure, after = asyncio.run(scenario())
+    assert failure.code == "invalid_image"
     assert before == "a"
     assert cause in failure.message
     assert after == "b"
@@ -60,19 +79,12 @@ def test_a_job_that_brings_a_preparer_down_twice_fails_alone(starts, word, cause
 @pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 1")])
 def test_a_job_that_brings_the_engine_down_twice_alone_fails_alone(starts, word, cause):
     async def scenario():
-        link = engine_client.EngineClient(ModelChoice(""))
-        requests = [
-            Request(str(n), Prompt([1]), tenant=x) for n, x in enumerate(["", word, "", ""])
-        ]
-        return await beside(link.keep_running(), map(link.answer, requests))
+        client = engine_client.EngineClient(ModelChoice(""))
+        requests = [request_saying(x, n) for n, x in enumerate(["a", word, "b", "c"])]
+        return await beside(client.keep_running(), map(client.answer, requests))
 
     outcomes = asyncio.run(scenario())
-    assert [outcome.code for outcome in outcomes] == [
-        "answered",
-        "engine_error",
-        "answered",
-        "answered",
-    ]
+    assert [outcome.code for outcome in outcomes] == ["a", "engine_error", "b", "c"]
     assert cause in outcomes[1].message
     assert len(starts) == 4  # it died once in company and twice alone
 
@@ -87,7 +99,7 @@ def test_a_frozen_engine_fails_the_health_check_until_another_has_loaded(starts,
         return httpx2.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).status_code
 
     async def scenario():
-        link = engine_client.EngineClient(ModelChoice(""), health)
+        client = engine_client.EngineClient(ModelChoice(""), health)
 
         async def watch():
             for status in (200, 503, 200):
@@ -95,33 +107,33 @@ def test_a_frozen_engine_fails_the_health_check_until_another_has_loaded(starts,
                     eventually, lambda status=status: health_status() == status, 30
                 )
 
-        hang = link.answer(Request("0", Prompt([1]), tenant="hang"))
-        return await beside(link.keep_running(), [watch(), hang])
+        hang = client.answer(request_saying("hang"))
+        return await beside(client.keep_running(), [watch(), hang])
 
     assert "froze" in asyncio.run(scenario())[1].message
 
 
 def test_a_child_that_is_killed_while_it_loads_is_started_again(starts, tmp_path):
     async def scenario():
-        pool = preprocessor_pool.PreprocessorPool(ModelChoice(str(tmp_path / "died")))
-        return await beside(pool.keep_one_running(), [pool.prepare(saying("a"), [])])
+        pool = new_pool(str(tmp_path / "died"))
+        return await beside(pool.keep_one_running(), [preprocess(pool, "a")])
 
     assert asyncio.run(scenario()) == ["a"]
     assert len(starts) == 2
 
 
-def test_a_preparer_that_died_while_idle_costs_the_next_job_nothing(starts, monkeypatch):
-    monkeypatch.setattr(preprocessor_pool, "STRIKES", 1)
+def test_a_preprocessor_that_died_while_idle_costs_the_next_job_nothing(starts, monkeypatch):
+    monkeypatch.setattr(child, "STRIKES", 1)
 
     async def scenario():
-        pool = preprocessor_pool.PreprocessorPool(ModelChoice(""))
+        pool = new_pool()
 
         async def after_a_kill():
             await pool.ready.wait()
             [idle] = [x for x in psutil.Process().children() if "fragile" in "".join(x.cmdline())]
             idle.kill()
             await asyncio.to_thread(eventually, lambda: not alive(idle))
-            return await pool.prepare(saying("a"), [])
+            return await preprocess(pool, "a")
 
         return await beside(pool.keep_one_running(), [after_a_kill()])
 
@@ -129,7 +141,7 @@ def test_a_preparer_that_died_while_idle_costs_the_next_job_nothing(starts, monk
     assert len(starts) == 2
 
 
-class Kept:
+class PictureJob:
     by_page = False
 
     def __init__(self, picture, tokens=TOKENS):
@@ -145,7 +157,7 @@ class Kept:
 
 
 def test_the_real_pipeline_survives_killed_children_and_drops_cancelled_rows(tiny):
-    rows = [Kept(Picture(60, 60, seed, "low"), 300) for seed in range(4)]
+    rows = [PictureJob(Picture(60, 60, seed, "low"), 300) for seed in range(4)]
 
     async def scenario():
         async with open_pipeline(ModelChoice(tiny, dtype="float32")) as pipeline:
@@ -155,11 +167,13 @@ def test_the_real_pipeline_survives_killed_children_and_drops_cancelled_rows(tin
             while await pipeline.single.room() < room:  # until all are in the engine
                 await asyncio.sleep(0.005)
             tasks.pop().cancel()
-            for process in psutil.Process().children():
-                if "".join(process.cmdline()).endswith("_main"):
-                    process.kill()
+            children = psutil.Process().children()
+            children = [x for x in children if "lensq.workers.child_main" in x.cmdline()]
+            assert len(children) >= 2
+            for process in children:
+                process.kill()
             await asyncio.gather(*tasks)
-            rows.insert(3, Kept(Picture(60, 60, 9, "low")))
+            rows.insert(3, PictureJob(Picture(60, 60, 9, "low")))
             await pipeline.start(rows[3])
 
     asyncio.run(scenario())

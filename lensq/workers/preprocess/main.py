@@ -1,18 +1,16 @@
-"""The child that prepares jobs for the engine."""
+"""The preprocessor process: it loads the model's tokenizer and template, and then serves tasks."""
 
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.inputs.trial_prompt import checked_input_processor
-from lensq.workers.child import Parent
-from lensq.workers.preprocess.tasks import serve
+from lensq.workers.preprocess.tasks import Build, serve
+from lensq.workers.protocol import LocalCheckpoint
 
 
-def main() -> None:
-    parent = Parent()
-    choice = parent.receive()
-    with parent.loading(choice.model):
-        input_processor = checked_input_processor(Checkpoint(*choice.source))
-    serve(parent, input_processor.build)
+def load(local: LocalCheckpoint) -> Build:
+    checkpoint = Checkpoint(local.folder, max_pixels=local.max_pixels)
+    checkpoint.name = local.name  # errors name the model as the operator did
+    return checked_input_processor(checkpoint).build
 
 
 if __name__ == "__main__":
-    main()
+    serve(load)

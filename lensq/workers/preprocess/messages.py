@@ -8,7 +8,7 @@ from lensq.media.images import pictures_of
 from lensq.media.source import ImageSource
 from lensq.protocol.chat import place_name
 from lensq.protocol.errors import JobError
-from lensq.workers.row import Part, Turn
+from lensq.workers.protocol import Part, Turn
 
 
 class Messages:

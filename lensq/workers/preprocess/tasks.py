@@ -1,44 +1,55 @@
-"""What a preprocessor does: build prompts, count pages and try schemas."""
+"""What a preprocessor does: build prompts and count pages."""
 
 import logging
-import pickle
 from collections.abc import Callable
-from pathlib import Path
+from typing import NoReturn
 
 from lensq.engine.request import Prompt, RequestError
-from lensq.grammar import schemas
-from lensq.media import images
+from lensq.infra.sandbox import SandboxParent
+from lensq.media.images import count_pages
 from lensq.protocol.errors import JobError
-from lensq.workers.child import Parent
+from lensq.workers.child import loading
+from lensq.workers.packed_prompt import pack_prompt
 from lensq.workers.preprocess.messages import Messages
-from lensq.workers.preprocessor_pool import PreprocessTask
+from lensq.workers.protocol import (
+    PREPROCESS_REPLIES,
+    CountPages,
+    LocalCheckpoint,
+    PagesCounted,
+    PreprocessReply,
+    PreprocessTask,
+    PromptBuilt,
+    Ready,
+    Refused,
+)
 
 log = logging.getLogger(__name__)
 
-Build = Callable[..., Prompt]  # as `Prompter.build`
+type Build = Callable[..., Prompt]  # as `InputProcessor.build`
 
 
-def serve(parent: Parent, build: Build) -> None:
-    parent.greet("ready")
+def serve(load: Callable[[LocalCheckpoint], Build]) -> NoReturn:
+    parent = SandboxParent(PREPROCESS_REPLIES)
+    checkpoint: LocalCheckpoint = parent.receive()
+    with loading(parent, checkpoint.name):
+        build = load(checkpoint)
+    parent.send([Ready()])
     while True:
-        parent.send([carry_out(build, task) for task in parent.receive()])
+        parent.send([_run(task, build) for task in parent.receive()])
 
 
-def carry_out(build: Build, task: PreprocessTask) -> bytes | int | JobError | None:
+def _run(task: PreprocessTask, build: Build) -> PreprocessReply:
     try:
-        if isinstance(task, Path):
-            return images.count_pages(task)
-        if isinstance(task, bytes):
-            schemas.check(task)
-            return None
-        turns, tenant, label_list, template_kwargs = task
-        messages = Messages(turns, tenant)
+        if isinstance(task, CountPages):
+            return PagesCounted(count_pages(task.document))
+        messages = Messages(task.turns, task.tenant)
         try:
-            return pickle.dumps(build(messages, label_list, **template_kwargs), protocol=5)
+            prompt = build(messages, task.label_list, **task.template_kwargs)
         except RequestError as error:
-            return messages.located(error)
-    except (JobError, RequestError) as error:
-        return JobError(error.code, error.message)
+            raise messages.located(error) from None
+        return PromptBuilt(pack_prompt(prompt))
+    except JobError as error:
+        return Refused(error.code, error.message.encode(errors="backslashreplace").decode())
     except Exception as error:
-        log.exception("a job could not be prepared")
-        return JobError("engine_error", f"preparing the job failed: {type(error).__name__}")
+        log.exception("a job could not be preprocessed")
+        return Refused("engine_error", f"preparing the job failed: {type(error).__name__}")

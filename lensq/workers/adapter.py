@@ -1,9 +1,12 @@
-"""Between a job's words and the engine's."""
+"""Between wire types and engine types: a `ChatRequest` going in, and its answer coming out."""
 
+import itertools
 import time
 from functools import lru_cache
 
 from lensq.engine.request import Delta, Logprob, RequestOutput, Sampling
+from lensq.infra.sandbox import Payload
+from lensq.media.source import ImageSource
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.completion import (
     AssistantMessage,
@@ -16,8 +19,66 @@ from lensq.protocol.completion import (
     TopLogprob,
     Usage,
 )
+from lensq.protocol.format_hint import hint_for, label_hint_for, with_hint
+from lensq.workers.protocol import AddRequest, BuildPrompt, Part, Turn
 
-_sampling = lru_cache(64)(Sampling)  # rows that share one also travel to the engine with one
+_request_ids = map(str, itertools.count())
+_sampling = lru_cache(64)(Sampling)  # rows with equal settings share one, which is pickled once
+
+
+def prompt_task_of(request: ChatRequest, images: list[ImageSource], tenant: str) -> BuildPrompt:
+    turns, template_kwargs = turns_of(request, images), request.chat_template_kwargs or {}
+    return BuildPrompt(turns, tenant, label_list_of(request), template_kwargs)
+
+
+def turns_of(request: ChatRequest, images: list[ImageSource]) -> list[Turn]:
+    sources = iter(images)
+    turns: list[Turn] = [
+        (
+            "system" if message.role == "developer" else message.role,
+            [
+                part.text
+                if part.type == "text"
+                else (next(sources), part.image_url.detail, part.max_pixels or request.max_pixels)
+                for part in message.content
+            ],
+            message.reasoning_content,
+        )
+        for message in request.messages
+    ]
+    if hint := hint_for(request):
+        _append(hint, next((x for x in reversed(turns) if x[0] == "user"), turns[-1])[1])
+    return turns
+
+
+def label_list_of(request: ChatRequest) -> str:
+    """The end of the last user turn, if that is a list of the labels."""
+    hint = label_hint_for(request)
+    return hint.text if hint.lists else ""
+
+
+def _append(hint: str, parts: list[Part]) -> None:
+    """Templates differ in what they put between two texts, so the hint joins the last one."""
+    if isinstance(parts[-1], str):
+        parts[-1] = with_hint(parts[-1], hint)
+    else:
+        parts.append(hint)
+
+
+def engine_request_of(
+    request: ChatRequest, prompt: Payload, tenant: str, bulk: bool, stream: bool
+) -> AddRequest:
+    return AddRequest(
+        id=next(_request_ids),
+        prompt=prompt,
+        sampling=sampling_of(request),
+        tenant=tenant,
+        bulk=bulk,
+        labels=tuple(request.labels or ()),
+        stream=stream,
+        letters=label_hint_for(request).letters,
+        schema=request.schema_text(),
+    )
 
 
 def sampling_of(request: ChatRequest) -> Sampling:
@@ -71,7 +132,7 @@ def completion_of(
     )
 
 
-def stream_delta_of(delta: Delta, attempt: str) -> StreamDelta:
+def stream_delta_of(delta: Delta, attempt: str, fingerprint: str) -> StreamDelta:
     return StreamDelta(
         attempt=attempt,
         serial=delta.serial,
@@ -79,6 +140,7 @@ def stream_delta_of(delta: Delta, attempt: str) -> StreamDelta:
         text=delta.text,
         logprobs=_entries(delta.logprobs),
         reasoning=delta.reasoning,
+        system_fingerprint=fingerprint,
     )
 
 

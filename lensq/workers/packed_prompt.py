@@ -1,0 +1,105 @@
+"""A prompt as one block of bytes, which a preprocessor packs and only the engine process unpacks.
+
+The block holds the arrays, then a JSON index, then the index's length. A large block is shared
+memory, so the supervisor passes on a descriptor and the engine reads the pixels in place.
+"""
+
+import math
+from collections.abc import Buffer
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from lensq.engine.request import ImageSpan, Prompt, RequestError, Thinking
+from lensq.infra.ipc import SharedMemory
+from lensq.infra.sandbox import Payload
+
+INLINE_BYTES = 2**14  # copying so few is quicker than the system calls for shared memory
+_ALIGNMENT, _LENGTH_BYTES = 64, 8
+
+
+class _Span(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+
+    start: NonNegativeInt
+    length: PositiveInt
+    offset: NonNegativeInt  # of its pixels in the block
+    shape: tuple[PositiveInt, PositiveInt, Annotated[int, Field(ge=3, le=3)]]
+    digest: bytes
+    columns: PositiveInt | None
+
+
+class _Index(BaseModel):
+    token_ids: Annotated[list[NonNegativeInt], Field(min_length=1)]
+    spans: list[_Span]
+    positions_offset: NonNegativeInt | None
+    thinking: Thinking | None
+    unlisted: _Index | None
+
+
+class _Packer:
+    """Writes an array once, however many spans of the prompt and of `unlisted` use it."""
+
+    def __init__(self) -> None:
+        self.pieces, self.size, self._offsets = list[Buffer](), 0, dict[int, int]()
+
+    def index_of(self, prompt: Prompt) -> dict[str, Any]:
+        return vars(prompt) | {
+            "spans": [
+                vars(span) | {"offset": self._add(span.pixels), "shape": span.pixels.shape}
+                for span in prompt.spans
+            ],
+            "positions_offset": None if prompt.positions is None else self._add(prompt.positions),
+            "unlisted": prompt.unlisted and self.index_of(prompt.unlisted),
+        }
+
+    def _add(self, array: NDArray[Any]) -> int:
+        if id(array) not in self._offsets:
+            self._offsets[id(array)], padding = self.size, -array.nbytes % _ALIGNMENT
+            self.pieces += [np.ascontiguousarray(array).data, bytes(padding)]
+            self.size += array.nbytes + padding
+        return self._offsets[id(array)]
+
+
+def pack_prompt(prompt: Prompt) -> Payload:
+    packer = _Packer()
+    index = _Index.model_validate(packer.index_of(prompt)).model_dump_json().encode()
+    pieces = [*packer.pieces, index, len(index).to_bytes(_LENGTH_BYTES)]
+    return b"".join(pieces) if packer.size + len(index) <= INLINE_BYTES else SharedMemory.of(pieces)
+
+
+def unpack_prompt(packed: Payload, vocabulary_size: int) -> Prompt:
+    """The block comes from a sandbox, so it is checked first. Raises `RequestError`."""
+    try:
+        block = memoryview(bytearray(packed) if isinstance(packed, bytes) else packed.map())
+        length = int.from_bytes(block[-_LENGTH_BYTES:])
+        index = _Index.model_validate_json(bytes(block[:-_LENGTH_BYTES][-length:]))
+        return _prompt_of(index, block, vocabulary_size)
+    except (ValueError, OverflowError, OSError) as error:
+        message = f"the preprocessor's prompt could not be read: {type(error).__name__}"
+        raise RequestError("engine_error", message) from None
+
+
+def _prompt_of(index: _Index, block: memoryview, vocabulary_size: int) -> Prompt:
+    tokens, spans, positions = len(index.token_ids), list[ImageSpan](), None
+    if max(index.token_ids) >= vocabulary_size:
+        raise ValueError("a token is not in the vocabulary")
+    for span in index.spans:
+        if not (spans[-1].end if spans else 0) <= span.start <= tokens - span.length:
+            raise ValueError("a span overlaps the last one or ends after the prompt")
+        pixels = np.frombuffer(block, np.uint8, math.prod(span.shape), span.offset)
+        spans.append(
+            ImageSpan(
+                span.start, span.length, pixels.reshape(span.shape), span.digest, span.columns
+            )
+        )
+    if index.positions_offset is not None:
+        positions = np.frombuffer(block, np.int32, 3 * tokens, index.positions_offset).reshape(
+            -1, 3
+        )
+        if positions.min() < 0 or positions.max() >= tokens:
+            raise ValueError("a position is outside the prompt")
+    unlisted = _prompt_of(index.unlisted, block, vocabulary_size) if index.unlisted else None
+    return Prompt(index.token_ids, tuple(spans), positions, index.thinking, unlisted)

@@ -1,12 +1,18 @@
-"""`format_1.json` is a store with every kind of record. Never edit it; add another beside it."""
+"""Stores that earlier versions wrote. Never edit one; add another beside it.
+
+`format_1.json` has batches in every state, files, webhooks and tombstones. Commit c74dd3e wrote
+`format_1_watched.json`, which has an ended and an open job, and a watched folder with its bucket.
+"""
 
 import hashlib
 import json
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
+from lensq.infra.s3 import S3Path
 from lensq.infra.settings import LOCAL_TENANT
 from lensq.protocol.batch import CreateBatchRequest
 from lensq.protocol.chat import ChatRequest
@@ -17,20 +23,76 @@ from lensq.service.batches.records import BatchInputSpec
 from lensq.service.batches.service import BatchService
 from lensq.service.jobs import JobService
 from lensq.service.recovery import recover
+from lensq.service.watch.folder import WatchedFolder
 from lensq.service.watch.recipes import digest_of
-from tests.support.batch_driver import connect, lines, settle
+from lensq.service.watch.source import TAKEN
+from tests.support.batch_driver import answer, connect, lines, request, settle
+from tests.support.buckets import Bucket
 
 WRITTEN_AT = 1798900000
 
 
+def fixture_file(name):
+    return json.loads(Path(__file__).with_name(name).read_text())
+
+
 @pytest.fixture
-def services(tmp_path, redis_url, monkeypatch):
-    monkeypatch.setattr(time, "time", lambda: WRITTEN_AT + 60)
-    services = connect(tmp_path, redis_url)
-    for key, text in json.loads(Path(__file__).with_name("format_1.json").read_text()).items():
-        services.store.put(key, text.encode())
-    recover(services)
-    return services
+def restore(tmp_path, redis_url, monkeypatch):
+    def restore(records):
+        monkeypatch.setattr(time, "time", lambda: WRITTEN_AT + 60)
+        services = connect(tmp_path, redis_url)
+        for key, text in records.items():
+            services.store.put(key, text.encode())
+        recover(services)
+        return services
+
+    return restore
+
+
+@pytest.fixture
+def services(restore):
+    return restore(fixture_file("format_1.json"))
+
+
+@pytest.fixture
+def watched(restore):
+    return restore(fixture_file("format_1_watched.json")["store"])
+
+
+@pytest.fixture
+def box(s3, monkeypatch):
+    """The watched folder's bucket. An object's version includes the time of its upload."""
+    monkeypatch.setattr("moto.s3.models.utcnow", lambda: datetime.fromtimestamp(WRITTEN_AT, UTC))
+    s3.create_bucket(Bucket="format-1")
+    for key, fields in fixture_file("format_1_watched.json")["bucket"].items():
+        s3.put_object(Bucket="format-1", Key=key, **fields)
+    return Bucket(s3, "format-1")
+
+
+def test_its_open_job_runs_and_its_ended_job_keeps_its_result(watched):
+    jobs = JobService(watched)
+    [full_id] = watched.queue.claim("m", "worker", 9, wait=0.01)
+    header, asked = jobs.start(full_id)
+    assert asked == request("open", metadata={"name": "open"})
+    assert jobs.submit(LOCAL_TENANT, asked, "key").id == header.id
+    jobs.commit(header, answer("new"))
+    results = {job.metadata["name"]: job.result for job in jobs.list(LOCAL_TENANT)}
+    assert results == {"completed": answer("old"), "open": answer("new")}
+
+
+def test_its_watched_folder_finishes_its_batches_and_answers_nothing_twice(box, watched):
+    settle(watched)
+    answers = box.answers()
+    assert answers.pop("rows.jsonl")["status"] == "completed"
+    texts = {name: found["text"] for name, found in answers.items()}
+    assert texts == {"ended": "1 P", "answered": "old", "waiting": "3 P"}
+    for entry in list(watched.store.list(TAKEN)):  # so that only the stamps prevent a repeat
+        watched.store.delete(entry.key)
+    WatchedFolder.open(watched, S3Path(box.name, "in/lensq.json").head()).answer_all("again")
+    settle(watched)
+    batches = list(BatchService(watched).list(LOCAL_TENANT))
+    assert [batch.status for batch in batches] == ["completed"] * 3
+    assert sorted(batch.request_counts.completed for batch in batches) == [1, 1, 2]
 
 
 def test_its_batches_go_on_from_where_they_were(services):
@@ -95,8 +157,8 @@ def test_a_recipe_keeps_the_digests_of_its_watched_folder_and_of_its_idempotency
 def test_a_request_keeps_the_digest_of_its_idempotency_key_and_runs_as_sent(
     services, given, digest
 ):
-    request = ChatRequest(messages=[{"role": "user", "content": "Hi"}], **given)
-    job = JobService(services).submit(LOCAL_TENANT, request, "new key")
+    sent = ChatRequest(messages=[{"role": "user", "content": "Hi"}], **given)
+    job = JobService(services).submit(LOCAL_TENANT, sent, "new key")
     header, stored = JobService(services).start(f"{LOCAL_TENANT}/{job.id}")
     assert header.digest.startswith(digest)
-    assert stored.model_dump() == request.model_dump()
+    assert stored.model_dump() == sent.model_dump()

@@ -1,17 +1,20 @@
 """Batches over a folder in S3, and watched folders, on moto's S3 and SQS."""
 
+import io
 import json
 import time
 
 import boto3
 import pytest
 
+from lensq.data.sources.formats import TABLES
 from lensq.infra import s3_events
 from lensq.infra.s3 import S3Path, S3RefusalError
 from lensq.infra.s3_events import S3Events
 from lensq.infra.settings import LOCAL_TENANT
-from lensq.protocol.batch import CreateBatchRequest
+from lensq.protocol.batch import CreateBatchRequest, Skipped
 from lensq.protocol.errors import JobError
+from lensq.protocol.row import BatchRow
 from lensq.service.batches.chunks import RowResult
 from lensq.service.batches.idempotency import Call
 from lensq.service.batches.service import BatchService
@@ -387,3 +390,45 @@ def test_a_watched_folder_takes_no_image_rows_or_recipe_from_a_recycle_bin(servi
         events.take(services)
     settle(services)
     assert box.keys("out/") == ["a.json"]
+
+
+def test_a_retry_of_a_watched_batch_stamps_its_answers(services, box, events):
+    box.put("in/a", "x")
+    box.put("in/lensq.json", recipe(box))
+    events.take(services)
+    run_tasks(services)
+    [(_, chunk)] = claim(services)
+    chunk.commit([RowResult(chunk.rows[0], JobError("engine_error", "").problem)])
+    advance(services, chunk.key.batch)
+    assert texts(box) == {"a": None}
+    BatchService(services).retry(LOCAL_TENANT, chunk.key.batch.partition("/")[2], Call())
+    settle(services)
+    assert texts(box) == {"a": "x P"}
+    assert S3Path(box.name, "out/a.json").head().metadata["lensq-stamp"]
+
+
+class UrlListSource:
+    skipped = Skipped(count=0, example=None)
+
+    def __init__(self, open_file, has_recipe):
+        self._open = open_file
+
+    def rows(self):
+        with self._open() as file:
+            for line, url in enumerate(file.read().decode().split(), 1):
+                yield BatchRow(line=line, custom_id=url, image_url=url)
+
+
+def test_a_new_input_format_needs_only_its_source_and_an_entry(services, box, events, monkeypatch):
+    monkeypatch.setitem(TABLES, ".urls", UrlListSource)
+    table = f"{box.url}/a {box.url}/b".encode()
+    for key, data in {"a": "1", "b": "2", "in/t.urls": table, "in/lensq.json": recipe(box)}.items():
+        box.put(key, data)
+    events.take(services)
+    start(services, f"{box.url}/in/t.urls", {})
+    file = services.files.upload(LOCAL_TENANT, io.BytesIO(table), "t.urls", "batch", 3600)
+    request = CreateBatchRequest(input_file_id=file.id, recipe={})
+    BatchService(services).submit(LOCAL_TENANT, request, Call())
+    settle(services)
+    batches = BatchService(services).list(LOCAL_TENANT)
+    assert [batch.request_counts.completed for batch in batches] == [2, 2, 2]

@@ -189,7 +189,8 @@ def jpeg_2000(samples, bits, **options):
 
 
 def jpeg_xl(samples, bits):
-    return imagecodecs.jpegxl_encode(samples, bitspersample=bits, lossless=True)
+    transfer = "LINEAR" if bits > 8 else "SRGB"
+    return imagecodecs.jpegxl_encode(samples, bitspersample=bits, lossless=True, transfer=transfer)
 
 
 def pnm(samples, bits):
@@ -208,7 +209,7 @@ def test_jpeg_2000_and_pnm_are_read_at_any_depth(write, bits):
 @pytest.mark.parametrize("channels", [[0, 1, 2], [0]])
 def test_jpeg_xl_is_read_at_any_depth(bits, channels):
     expected = np.maximum(EXTREMES[..., channels], 64)
-    light = 255 * ((expected / 255 + 0.055) / 1.055) ** 2.4  # the writer marks deep files linear
+    light = 255 * ((expected / 255 + 0.055) / 1.055) ** 2.4  # `jpeg_xl` marks deep files linear
     assert distance(jpeg_xl(in_bits(light if bits > 8 else expected, bits), bits), expected) <= 3
 
 

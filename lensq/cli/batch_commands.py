@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lensq.cli.exit import end, explained, interrupt_on_kill
-from lensq.cli.options import ApiKey, OutputFile, Overwrite
-from lensq.cli.strict import StrictCommand
+from lensq.cli.options import ApiKey, OutputOption, Overwrite, StrictCommand
 
 if TYPE_CHECKING:
     from lensq.client import Client
@@ -48,7 +47,7 @@ def watch(batch_id: IdOrNewest = None, url: Url = None, api_key: ApiKey = None) 
 @app.command(cls=StrictCommand)
 def results(
     batch_id: IdOrNewest = None,
-    output: OutputFile = None,
+    output: OutputOption = None,
     overwrite: Overwrite = False,
     failed: Annotated[bool, typer.Option("--failed", help="Only the rows that failed.")] = False,
     so_far: Annotated[bool, typer.Option("--so-far", help="Do not wait for the rest.")] = False,

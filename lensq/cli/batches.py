@@ -4,16 +4,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
 from lensq.cli.config import CommandError
-from lensq.cli.output import Output
 from lensq.cli.progress import Progress, StatusLine, duration, say
 from lensq.client import Batch, Client
 from lensq.data.sinks.columns import Columns
+from lensq.data.sinks.jsonl import JsonlSink
 from lensq.protocol.batch import OUTPUT_KINDS, BatchObject, RequestCounts
 from lensq.protocol.result_line import ResultLine
+from lensq.run.output import OutputFile
 
 HEADINGS = ("ID", "STARTED", "STATUS", "DONE", "FAILED", "NAME")
 WAITING = "waiting for a worker"
@@ -42,7 +44,7 @@ def show_list(client: Client, limit: int, as_json: bool) -> None:
 
 
 def watch(batch: Batch) -> bool:
-    with StatusLine(lambda: _standing(batch.state)) as status:
+    with StatusLine(lambda: _describe(batch.state)) as status:
         for _ in batch.progress():
             status.update()
     return _report(batch.state)
@@ -53,29 +55,32 @@ def write_results(
 ) -> bool:
     """Lines wait on disk for a spreadsheet, whose columns are known only once all are seen."""
     output_kinds = OUTPUT_KINDS[1:] if failed_only else OUTPUT_KINDS
-    output = Output(path, f"{batch.id} {output_kinds}", overwrite)
-    output.check(None)
+    output = path and OutputFile(path, f"{batch.id} {output_kinds}", overwrite, say)
+    if output:
+        output.check(None)
     with (
         tempfile.TemporaryFile() as spool,
-        StatusLine(lambda: _standing(batch.state), quiet=path is None) as status,
+        StatusLine(lambda: _describe(batch.state), quiet=path is None) as status,
     ):
         results = batch.lines(output_kinds, wait, lambda _: status.update())
-        columns = Columns()
-        if output.sink.needs_columns:
+        columns, progress = Columns(), Progress(quiet=True)
+        if output and output.format.needs_columns:
             for result in results:
                 columns.add(result.as_answer())
                 spool.write(result.model_dump_json().encode() + b"\n")
             spool.seek(0)
             results = map(ResultLine.model_validate_json, spool)
-        with output.open(progress := Progress(0, quiet=True), columns) as lines:
-            for result in results:
-                lines.write(result.as_answer(), resumed=False)
+        stdout = JsonlSink(sys.stdout.buffer, columns)
+        with output.open(columns) if output else closing(stdout) as sink:
+            for line in map(ResultLine.as_answer, results):
+                sink.write(line)
+                progress.count(line, resumed=False)
     progress.warn()
     return _report(batch.state)
 
 
 def _report(state: BatchObject) -> bool:
-    say(_standing(state)[2])
+    say(_describe(state)[2])
     for note in state.errors.data if state.errors else ():
         say(_plain(note.message))
     if state.ended and state.request_counts.failed:
@@ -91,7 +96,7 @@ def _status_of(state: BatchObject) -> str:
     return "reading its input" if state.status == "validating" else state.status
 
 
-def _standing(state: BatchObject) -> tuple[int, int, str]:
+def _describe(state: BatchObject) -> tuple[int, int, str]:
     counts = state.request_counts
     return counts.completed + counts.failed, counts.total, ", ".join(_facts(state))
 
@@ -119,5 +124,5 @@ def _done(counts: RequestCounts) -> str:
 
 
 def _plain(text: str) -> str:
-    """A file's name must not steer the terminal."""
+    """Escapes control characters, so that a file's name cannot change the terminal."""
     return text if text.isprintable() else ascii(text)

@@ -13,6 +13,7 @@ from lensq.infra.settings import Settings
 from lensq.infra.store.base import StoreError
 from lensq.protocol.errors import JobError, describe
 from lensq.protocol.recipe import Recipe, json_text
+from lensq.run.base import RunError
 from lensq.workers.child import WorkerError
 from lensq.workers.model_choice import ModelChoice
 
@@ -21,7 +22,7 @@ class CommandError(Exception):
     """The command cannot run as given."""
 
 
-EXPLAINED = (CommandError, JobError, WorkerError, StoreError, QueueError, OSError)
+EXPLAINED = (CommandError, RunError, JobError, WorkerError, StoreError, QueueError, OSError)
 
 
 def read_settings() -> Settings:

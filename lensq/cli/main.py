@@ -1,5 +1,8 @@
 """The commands and their options. Each imports its work when it runs, so that --help is quick."""
 
+import os
+import sys
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -16,12 +19,12 @@ from lensq.cli.options import (
     DtypeName,
     Host,
     ModelOption,
-    OutputFile,
+    OutputOption,
     Overwrite,
     Port,
     Quantize,
+    StrictCommand,
 )
-from lensq.cli.strict import StrictCommand
 
 app = typer.Typer(
     help="Run vision-language models over images, in bulk.",
@@ -88,7 +91,7 @@ def run(
     sample: Annotated[
         int | None, typer.Option(min=1, help="Try only this many, and estimate the whole.")
     ] = None,
-    output: OutputFile = None,
+    output: OutputOption = None,
     overwrite: Overwrite = False,
     url: Annotated[str | None, typer.Option(help="A lensq server to do the work.")] = None,
     api_key: ApiKey = None,
@@ -101,13 +104,19 @@ def run(
     """Answer one prompt for each file or page. Run it again to resume."""
     with explained():
         from lensq.cli.config import CommandError, choose_model, read_recipe, read_settings
-        from lensq.cli.run import Run
+        from lensq.cli.progress import Progress, say
         from lensq.client import Client
+        from lensq.data.sinks.columns import Columns
+        from lensq.data.sinks.jsonl import JsonlSink
         from lensq.infra.settings import default_data_dir
+        from lensq.run.base import Executor
+        from lensq.run.driver import Run
+        from lensq.run.local import LocalExecutor
+        from lensq.run.remote import RemoteExecutor
 
         interrupt_on_kill()
         settings = read_settings()
-        # As the worker's own limit too, so that no memory is kept for larger images.
+        # It is also the worker's limit, so that no memory is reserved for larger images.
         settings.max_pixels = max_pixels = max_pixels or (None if url else settings.max_pixels)
         recipe = read_recipe(
             schema,
@@ -121,19 +130,34 @@ def run(
             skip_special_tokens=skip_special_tokens or None,
             repetition_penalty=repetition_penalty,
         )
-        work = Run(inputs, recipe, data_dir or default_data_dir(), output, overwrite, sample)
+        progress = Progress(shares_screen=output is None or output.is_relative_to("/dev"))
+        sink = output or JsonlSink(sys.stdout.buffer, Columns())
+        work = Run(
+            inputs, recipe, data_dir or default_data_dir(), sink, overwrite, sample, progress
+        )
+        executor: Executor
         if url == "" or (url is None and api_key):
             raise CommandError("name the server with --url, such as http://127.0.0.1:8000")
         if url is None:
+            if os.environ.get("LENSQ_URL"):
+                say(
+                    'This runs here, though LENSQ_URL is set; add --url "$LENSQ_URL" for the server'
+                )
             choice = choose_model(settings, model, device, dtype.value, quantize and quantize.value)
-            failed = work.here(choice, settings)
+            executor = LocalExecutor(choice, settings)
         elif (device, dtype, quantize) == ("auto", "auto", None):
-            failed = work.on(Client(url, api_key), model)
+            executor = RemoteExecutor(Client(url, api_key), model)
         else:
             raise CommandError(
                 "with --url, the server's workers choose --device, --dtype and --quantize"
             )
-    end(all_well=not failed)
+        with closing(executor):
+            summary = work.execute(executor)
+        if summary.path:
+            say(f"Wrote {summary.path}")
+        if sample:
+            say(progress.estimate(min(sample, summary.inputs), summary.inputs))
+    end(all_well=not progress.failed)
 
 
 @app.command(cls=StrictCommand)

@@ -1,13 +1,27 @@
-"""Options that several commands have."""
+"""What several commands share in parsing their options."""
 
+from collections import Counter
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 DtypeName = StrEnum("DtypeName", ["auto", "float32", "bfloat16", "float16"])
 QuantizeName = StrEnum("QuantizeName", ["int8", "fp8"])
+
+
+class StrictCommand(TyperCommand):
+    """Refuses an option that is given twice, where Click would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=[*args])
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple:
+                names = "/".join([*option.opts, *option.secondary_opts])
+                ctx.fail(f"{names} was given {times} times; give it once")
+        return super().parse_args(ctx, args)
 
 
 def _output_path(name: str) -> Path | None:
@@ -41,7 +55,7 @@ DataDir = Annotated[
 Host = Annotated[str, typer.Option(help="Any address but loopback needs LENSQ_TENANTS.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 ApiKey = Annotated[str | None, typer.Option(help="The server's key. Default: LENSQ_API_KEY.")]
-OutputFile = Annotated[
+OutputOption = Annotated[
     Path | None,
     typer.Option(
         "--output",

@@ -1,11 +1,12 @@
 """How far work is, on standard error: a bar in a terminal, and now and then a line in a log."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import IO, Self
+from typing import Self
 
 from rich.console import Console
 from rich.live import Live
@@ -13,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from lensq.protocol.answer_line import AnswerLine
+from lensq.run.base import Observer
 
 LINE_SECONDS = 10
 LOW_COVERAGE, MANY_ROWS = 0.5, 0.2  # of the model's probability; of the rows that have labels
@@ -32,19 +34,15 @@ def say(text: str) -> None:
     console.print(text, soft_wrap=True)
 
 
-def say_skipped(count: int, example: str | None) -> None:
-    say(f"Skipped {count:,} hidden, system or deleted files or folders, such as {example}")
-
-
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
 class StatusLine:
-    """`standing` gives what is done, the total, and words for both."""
+    """`describe` returns the number done, the total, and the text to show."""
 
-    def __init__(self, standing: Callable[[], tuple[int, int, str]], quiet: bool = False) -> None:
-        self._standing, self._quiet, self._said = standing, quiet, time.monotonic()
+    def __init__(self, describe: Callable[[], tuple[int, int, str]], quiet: bool = False) -> None:
+        self._describe, self._quiet, self._said = describe, quiet, time.monotonic()
         self._live = Live(
             console=console, get_renderable=self._bar, transient=True, redirect_stdout=False
         )
@@ -62,50 +60,57 @@ class StatusLine:
         now = time.monotonic()
         if now - self._said >= LINE_SECONDS and not (console.is_terminal or self._quiet):
             self._said = now
-            say(self._standing()[2])
+            say(self._describe()[2])
 
     @contextmanager
-    def hidden(self, file: IO[bytes]) -> Iterator[None]:
-        """Take the bar away while `file` is written, if they share the screen."""
-        if shared := self._live.is_started and file.isatty():
+    def hidden(self) -> Iterator[None]:
+        """Take the bar off the screen while something else is written there."""
+        if was_shown := self._live.is_started:
             self._live.stop()
         yield
-        if shared:
+        if was_shown:
             self._live.start(refresh=True)
 
     def _bar(self) -> Table:
-        done, total, words = self._standing()
+        done, total, words = self._describe()
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(total or None, done, width=20), words)
         return bar
 
 
-class Progress:
-    """Counts a run's lines."""
+class Progress(Observer):
+    """Counts a run's lines, shows how far it is, and sums it up."""
 
-    def __init__(self, total: int, quiet: bool = False) -> None:
-        self.done = self.failed = self.prompt_tokens = self.answer_tokens = 0
-        self.fingerprints = set[str]()
-        self._total, self._resumed, self._unit = total, 0, "files"
+    def __init__(self, shares_screen: bool = False, quiet: bool = False) -> None:
+        """With `shares_screen`, the lines go to standard output, which may be the terminal."""
+        self.done = self.failed = self._total = self._resumed = 0
+        self._prompt_tokens = self._answer_tokens = self._labelled = self._low_coverage = 0
+        self._fingerprints, self._unit = set[str](), "files"
         self._cut_off = Counter[str | None]()  # by length_reason
-        self._labelled = self._low_coverage = 0
         self._started = self._counted = time.monotonic()
         self._first_error: AnswerLine | None = None
-        self.status = StatusLine(self._standing, quiet)
+        self._status = StatusLine(self._describe, quiet)
+        self._hides_bar = shares_screen and sys.stdout.isatty()
 
-    def __enter__(self) -> Self:
+    def notify(self, message: str) -> None:
+        say(message)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
         self.start_clock()
-        self.status.__enter__()
-        return self
+        try:
+            with self._status:
+                yield
+        finally:
+            rest = "" if self.done == self._total else "; run the same command again to resume"
+            say(f"{self._counts()} in {duration(time.monotonic() - self._started)}{rest}")
+            if (line := self._first_error) and line.error:
+                name = f"line {line.line}" if line.input is None else repr(line.input)
+                say(f"The first to fail was {name}: {line.error.message}")
+            self.warn()
 
-    def __exit__(self, *_: object) -> None:
-        self.status.__exit__()
-        rest = "" if self.done == self._total else "; run the same command again to resume"
-        say(f"{self._counts()} in {duration(time.monotonic() - self._started)}{rest}")
-        if (line := self._first_error) and line.error:
-            name = f"line {line.line}" if line.input is None else repr(line.input)
-            say(f"The first to fail was {name}: {line.error.message}")
-        self.warn()
+    def writing(self) -> AbstractContextManager[object]:
+        return self._status.hidden() if self._hides_bar else nullcontext()
 
     def warn(self) -> None:
         """Say what makes the answers doubtful, if anything does."""
@@ -117,15 +122,15 @@ class Progress:
                 f"label_coverage is below {LOW_COVERAGE} on {self._low_coverage:,} of "
                 f"{self._labelled:,} rows: the labels may not fit the question or the pictures"
             )
-        if len(self.fingerprints) > 1:
+        if len(self._fingerprints) > 1:
             say(
                 "The server's workers changed during the run or differ from each other, so the "
-                f"answers mix {len(self.fingerprints)} models, dtypes or quantizations. "
+                f"answers mix {len(self._fingerprints)} models, dtypes or quantizations. "
                 "Once they all agree, run it again with --overwrite"
             )
 
     def start_clock(self) -> None:
-        """Until the first answer it may be started anew, so that waiting is no part of the rate."""
+        """The clock restarts only before the first answer, so that the rate excludes waiting."""
         if not self.rate():
             self._started = self._counted = time.monotonic()
 
@@ -136,8 +141,8 @@ class Progress:
         if line.page or line.line:
             self._unit = "rows"
         if line.usage:
-            self.prompt_tokens += line.usage.prompt_tokens
-            self.answer_tokens += line.usage.completion_tokens
+            self._prompt_tokens += line.usage.prompt_tokens
+            self._answer_tokens += line.usage.completion_tokens
         if line.error:
             self.failed += 1
             self._first_error = self._first_error or line
@@ -148,17 +153,35 @@ class Progress:
             self._labelled += 1
             self._low_coverage += line.label_coverage < LOW_COVERAGE
         if line.system_fingerprint:
-            self.fingerprints.add(line.system_fingerprint)
+            self._fingerprints.add(line.system_fingerprint)
         self._resumed += resumed
         self._counted = time.monotonic()
-        self.status.update()
+        self._status.update()
 
     def rate(self) -> float:
-        """Of rows that the model answered; the others take no time."""
+        """Counts only the rows that the model answered, since the others take no time."""
         answered = self.done - self._resumed - self.failed
         return answered / (self._counted - self._started) if answered else 0
 
-    def _standing(self) -> tuple[int, int, str]:
+    def estimate(self, tried: int, total: int) -> str:
+        """Scale a sample up. `tried` and `total` count inputs, which may have many pages each."""
+        scale, answered = total / tried, self.done - self.failed
+        if not answered:
+            return "No estimate: nothing in the sample was answered"
+        parts = [f"{_rough(self.done * scale)} rows"] if self.done > tried else []
+        parts += [f"{_rough(self._prompt_tokens * scale)} prompt tokens"]
+        parts += [f"{_rough(self._answer_tokens * scale)} answer tokens"]
+        parts += [f"{_rough(self.failed * scale)} failed"] if self.failed else []
+        if rate := self.rate():
+            needed = f"about {duration(answered * scale / rate)}, besides loading the model"
+        else:
+            needed = "unknown, since an earlier run had answered these; try a larger --sample"
+        return (
+            f"All {total:,}, going by these {tried:,}: about {', '.join(parts)}\nTime: {needed}\n"
+            "Run it without --sample for the whole; these answers will be used again"
+        )
+
+    def _describe(self) -> tuple[int, int, str]:
         if rate := self.rate():
             left = (self._total - self.done) / rate - (time.monotonic() - self._counted)
             clock = f"{duration(max(0, left))} left"
@@ -173,3 +196,7 @@ class Progress:
         parts += [f"{self._cut_off.total():,} cut off"] if self._cut_off else []
         parts += [f"{rate:.3g} {self._unit}/s"] if (rate := self.rate()) else []
         return ", ".join(parts)
+
+
+def _rough(number: float) -> str:
+    return f"{round(float(f'{number:.2g}')):,}"

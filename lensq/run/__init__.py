@@ -1,1 +1,1 @@
-"""The driver behind `lensq run`."""
+"""The driver behind `lensq run`. Nothing here prints, exits or handles signals."""

@@ -1,27 +1,16 @@
-"""The answers that `lensq run` keeps, each under a digest of all that it depends on.
-
-So a run that was cut off resumes, and a file that has changed is answered again.
-"""
+"""Stores each answer under a digest of all that it depends on, so that a run can resume."""
 
 import hashlib
-from typing import Literal, Protocol
+from typing import Literal
 
 from pydantic import BaseModel
 
 from lensq.infra.store.base import Store
-from lensq.protocol.answer_line import AnswerLine, Outcome
+from lensq.protocol.answer_line import Outcome
 from lensq.protocol.completion import ChatCompletion
+from lensq.protocol.row import BatchRow
 
 ANSWERS = "answers"
-
-
-class Report(Protocol):
-    """Where a run's lines go. Several threads may call it."""
-
-    def expect(self, rows: int) -> None:
-        """There are this many more than was known."""
-
-    def write(self, line: AnswerLine, resumed: bool) -> None: ...
 
 
 class CachedAnswer(BaseModel):
@@ -31,34 +20,36 @@ class CachedAnswer(BaseModel):
 
 
 class AnswerCache:
-    """The same for a local run and for one on a server.
-
-    It finds only the answers that have `fingerprint`, and files each under the one that it has.
-    """
+    """Finds only the answers of the model with `fingerprint`, but stores those of any model."""
 
     def __init__(self, store: Store, question: str, fingerprint: str) -> None:
-        self._store, self._fingerprint = store, fingerprint
+        self._store, self.fingerprint = store, fingerprint
         self._question = hashlib.sha256(question.encode()).digest()
 
-    def key_of(self, *contents: bytes) -> str:
+    def key_of(self, *images: bytes, row: BatchRow | None = None) -> str:
+        """For one file's bytes, or for a table's `row` and the images that it names."""
+        if row:
+            # The row's name counts, so that equal rows that are sampled get an answer each.
+            asked = row.model_dump_json(exclude={"line"}, exclude_defaults=True).encode()
+            images = tuple(hashlib.sha256(x).digest() for x in (b"row", asked, *images))
         digest = hashlib.sha256(self._question)
-        for content in contents:
-            digest.update(content if len(contents) == 1 else hashlib.sha256(content).digest())
+        for image in images:
+            digest.update(image)
         return digest.hexdigest()
 
     def get(self, key: str, page: int | None = None) -> CachedAnswer | None:
-        record = self._store.get(_path(self._fingerprint, key, page))
+        record = self._store.get(_path(self.fingerprint, key, page))
         return None if record is None else CachedAnswer.model_validate_json(record)
 
-    def keep(self, key: str, page: int | None, outcome: Outcome) -> None:
-        """The next run tries an error again, and an answer that a worker had no more room for."""
+    def put(self, key: str, page: int | None, outcome: Outcome) -> None:
+        """Errors and answers cut off by a full context are left out, so the next run retries."""
         if not (isinstance(outcome, ChatCompletion) and outcome.system_fingerprint):
             return
         if all(choice.length_reason != "context" for choice in outcome.choices):
             self._write(_path(outcome.system_fingerprint, key, page), CachedAnswer(result=outcome))
 
-    def keep_count(self, key: str, pages: int) -> None:
-        self._write(_path(self._fingerprint, key, None), CachedAnswer(pages=pages))
+    def put_page_count(self, key: str, pages: int) -> None:
+        self._write(_path(self.fingerprint, key, None), CachedAnswer(pages=pages))
 
     def _write(self, path: str, answer: CachedAnswer) -> None:
         self._store.create(path, answer.model_dump_json().encode())

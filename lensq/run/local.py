@@ -1,106 +1,155 @@
-"""Answer files, or the rows of a .jsonl, on this machine with no server and no Redis."""
+"""Answers a run's rows on this machine, with no server and no Redis."""
 
 import asyncio
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+from queue import SimpleQueue
 
 from lensq.data.fetch import ImageFetcher
 from lensq.data.sources.files import Input
-from lensq.infra.settings import LOCAL_TENANT
-from lensq.infra.store.base import Store
-from lensq.protocol.answer_line import AnswerLine, Outcome
-from lensq.protocol.completion import ChatCompletion
+from lensq.grammar.trial import try_schema
+from lensq.infra.settings import LOCAL_TENANT, Settings
+from lensq.protocol.answer_line import Outcome
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.row import BatchRow
-from lensq.run.answer_cache import AnswerCache, Report
-from lensq.workers.model_choice import Loaded, ModelChoice
-from lensq.workers.pipeline import Pipeline, Row, open_pipeline
+from lensq.run.base import Observer, Work
+from lensq.run.results import Origin, Results
+from lensq.workers.model_choice import ModelChoice
+from lensq.workers.pipeline import Pipeline, Row, WorkItem, open_pipeline
 
 
-@dataclass(frozen=True)
-class LocalRun:
-    recipe: Recipe
-    choice: ModelChoice
-    sources: ImageFetcher
-    store: Store
+class LocalExecutor:
+    """The model stays loaded from one run to the next, until `close` or until a run fails."""
 
-    async def answer(
-        self, inputs: Iterable[Input | BatchRow], on_loaded: Callable[[Loaded], Report]
-    ) -> None:
-        """Raises `WorkerError`, `StoreError`, or what the report raises."""
-        async with open_pipeline(self.choice) as pipeline, asyncio.TaskGroup() as group:
-            cache = AnswerCache(self.store, self.recipe.question, pipeline.loaded.fingerprint)
-            report = on_loaded(pipeline.loaded)
-            items = (_Item(self, pipeline, cache, report, given) for given in inputs)
-            await pipeline.feed(items, group)
+    def __init__(self, choice: ModelChoice, settings: Settings) -> None:
+        self._choice = choice
+        self._fetcher = ImageFetcher(settings.model_copy(update={"tenants": None}), LOCAL_TENANT)
+        self._thread: _PipelineThread | None = None
+
+    def lists(self, name: str) -> bool:
+        return False
+
+    def check(self, recipe: Recipe) -> str:
+        try_schema(recipe)
+        return self._choice.model
+
+    def start(self, observer: Observer) -> str:
+        if not (self._thread and self._thread.is_alive()):
+            observer.notify(f"Loading {self._choice.model}")
+            self._thread = _PipelineThread(self._choice)
+            self._thread.load()
+        loaded, quantize = self._thread.pipeline.loaded, self._choice.quantize
+        rounded = f", quantized to {quantize}" if quantize else ""
+        observer.notify(f"Running on {loaded.device} in {loaded.dtype}{rounded}")
+        return loaded.fingerprint
+
+    def answer(self, work: Work, results: Results) -> None:
+        assert self._thread
+        shared = self._thread.pipeline, self._fetcher, work.recipe, results
+        inputs = chain[Input | BatchRow](work.files, work.rows)
+        self._thread.feed(_RunItem(given, *shared) for given in inputs)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.stop()
 
 
-@dataclass
-class _Item:
-    run: LocalRun
+class _PipelineThread(threading.Thread):
+    """Runs the pipeline's event loop, so that the caller may block, or have a loop of its own."""
+
     pipeline: Pipeline
-    cache: AnswerCache
-    report: Report
-    given: Input | BatchRow
-    key: str = ""
-    is_json: bool = False
 
-    @property
-    def by_page(self) -> bool:
-        return isinstance(self.given, Input) or self.given.body is None
+    def __init__(self, choice: ModelChoice) -> None:
+        super().__init__(name="pipeline", daemon=True)
+        self._requests = asyncio.Queue[Iterable[WorkItem]]()
+        self._replies = SimpleQueue[BaseException | None]()
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._serve(choice))
+
+    def load(self) -> None:
+        self.start()
+        self._wait()
+
+    def feed(self, items: Iterable[WorkItem]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and the reply says why
+            self._loop.call_soon_threadsafe(self._requests.put_nowait, items)
+        self._wait()
+
+    def stop(self) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._task.cancel)
+        self.join()
+
+    def run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop):
+                self._loop.run_until_complete(self._task)
+        except BaseException as error:
+            self._replies.put(error)
+
+    async def _serve(self, choice: ModelChoice) -> None:
+        async with open_pipeline(choice) as self.pipeline:
+            while True:
+                self._replies.put(None)
+                items = await self._requests.get()
+                async with asyncio.TaskGroup() as group:
+                    await self.pipeline.feed(items, group)
+
+    def _wait(self) -> None:
+        """An error or Ctrl-C stops the pipeline and its child processes before it is raised."""
+        try:
+            if error := self._replies.get():
+                raise error
+        except BaseException:
+            self.stop()
+            raise
+
+
+class _RunItem:
+    """The `WorkItem` for a file, or for a table's row."""
+
+    def __init__(
+        self,
+        given: Input | BatchRow,
+        pipeline: Pipeline,
+        fetcher: ImageFetcher,
+        recipe: Recipe,
+        results: Results,
+    ) -> None:
+        self._given, self._pipeline, self._fetcher = given, pipeline, fetcher
+        self._recipe, self._results, self._key = recipe, results, ""
+        self.by_page = isinstance(given, Input) or given.body is None
+        if isinstance(given, Input):
+            self._origin = Origin(given.name, recipe.wants_json)
+        else:
+            self._origin = Origin(given.custom_id, (given.body or recipe).wants_json, given.line)
 
     async def fetch(self) -> Row | None:
-        return await self.pipeline.fetch(self._fetch, bulk=True)
+        return await self._pipeline.fetch(self._fetch, bulk=True)
 
     async def pages_to_do(self, count: int) -> list[int]:
-        def unanswered() -> list[int]:
-            self.cache.keep_count(self.key, count)  # a run on a server cannot count them itself
-            return [page for page in range(1, count + 1) if not self._resume(page)]
-
-        self.report.expect(count - 1)
-        return await self.pipeline.write(unanswered)
+        resume = self._results.resume_document
+        return await self._pipeline.write(lambda: resume(self._origin, self._key, count))
 
     async def commit(self, outcome: Outcome, page: int | None) -> None:
         def commit() -> None:
-            self.cache.keep(self.key, page, outcome)
-            self._report(outcome, page, resumed=False)
+            self._results.cache.put(self._key, page, outcome)
+            self._results.write(self._origin, page, outcome)
 
-        await self.pipeline.write(commit)
+        await self._pipeline.write(commit)
 
     def _fetch(self) -> Row | None:
-        if isinstance(given := self.given, Input):
-            request, images = self.run.recipe.request(url=""), [given.read()]
-            self.key = self.cache.key_of(*images)
+        if isinstance(given := self._given, Input):
+            request, images, row = self._recipe.request(url=""), [given.read()], None
+        elif given.problem:
+            raise JobError(given.problem.code, given.problem.message)
         else:
-            self._check(given)
-            request = given.request(self.run.recipe)
-            images = self.run.sources.fetch(request)
-            # With its name, so that equal rows that are sampled get an answer each.
-            asked = given.model_dump_json(exclude={"line"}, exclude_defaults=True).encode()
-            self.key = self.cache.key_of(b"row", asked, *images)
-        self.is_json = request.wants_json
-        if self._resume(None):
+            request = given.request(self._recipe)
+            images, row = self._fetcher.fetch(request), given
+        self._key = self._results.cache.key_of(*images, row=row)
+        if self._results.resume(self._origin, self._key):
             return None
-        return Row.of(f"job_{self.key[:32]}", LOCAL_TENANT, request, images, bulk=True)
-
-    def _check(self, row: BatchRow) -> None:
-        if row.problem:
-            raise JobError(row.problem.code, row.problem.message)
-        model = self.run.choice.model
-        if row.body and row.body.model not in (None, model, model.rpartition("@")[0]):
-            raise JobError("model_not_found", f"the row asks for another model than {model}")
-
-    def _resume(self, page: int | None) -> bool:
-        if result := (found := self.cache.get(self.key, page)) and found.result:
-            self._report(result, page, resumed=True)
-        return result is not None
-
-    def _report(self, outcome: Outcome, page: int | None, resumed: bool) -> None:
-        if isinstance(given := self.given, Input):
-            line = AnswerLine.of(given.name, page, outcome, self.is_json)
-        else:
-            line = AnswerLine.of(given.custom_id, page, outcome, self.is_json)
-            line.line = given.line
-            line.response = outcome if isinstance(outcome, ChatCompletion) else None
-        self.report.write(line, resumed)
+        return Row.of(f"job_{self._key[:32]}", LOCAL_TENANT, request, images, bulk=True)

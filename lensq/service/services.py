@@ -12,8 +12,8 @@ from lensq.infra.settings import Settings
 from lensq.infra.store.base import Store
 from lensq.infra.store.folder import FolderStore
 from lensq.infra.store.s3 import S3Store
-from lensq.protocol.errors import JobError
 from lensq.service.files import Files
+from lensq.service.models import served_model
 from lensq.service.webhooks import Webhooks
 
 
@@ -47,7 +47,4 @@ class Services:
         return ImageFetcher(self.settings, tenant, self.files)
 
     def served(self, model: str | None) -> str:
-        if found := self.settings.served(model):
-            return found
-        served = ", ".join(self.settings.models)
-        raise JobError("model_not_found", f"that model is not served; try {served}", "model")
+        return served_model(self.settings, model)

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from lensq.cli import remote_run
 from lensq.cli.main import app
-from lensq.cli.sample import sample_of
 from lensq.infra.settings import LOCAL_TENANT
+from lensq.run import remote
+from lensq.run.driver import sample_of
 from lensq.service.batches.records import WORK
 from tests.support.samples import Picture
 from tests.support.service import FLAG, IDLE
@@ -38,7 +38,7 @@ def run(service, tmp_path):
     (tmp_path / "in").mkdir()
     for n in range(12):
         (tmp_path / "in" / f"{n}.png").write_bytes(Picture(8, 8, n).png())
-    return ["run", "in", "--url", service.url, "--data-dir", "kept", "--detail", "low"]
+    return ["run", "in", "--url", service.url, "--data-dir", "data", "--detail", "low"]
 
 
 def sheet(name):
@@ -83,8 +83,8 @@ def test_a_run_that_was_cut_off_follows_its_batches_and_results_gives_the_same_s
     Path("in/notes.txt").write_text("text")
     run += ["--schema", "schema.json", "-o", "run.csv"]
     with monkeypatch.context() as patch:
-        patch.setattr(remote_run, "BATCH_BYTES", 2000)
-        patch.setattr(remote_run.RemoteRun, "_follow_files", interrupt)
+        patch.setattr(remote, "BATCH_BYTES", 2000)
+        patch.setattr(remote._RemoteRun, "_follow_files", interrupt)
         code, _, err = lensq(*run)
     ids = [line.rpartition("/")[2] for line in err.splitlines() if line.startswith("Started")]
     assert code == 130

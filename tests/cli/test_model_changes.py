@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from benchmarks.instant_service import instant_service
 from lensq import Client
-from lensq.cli import remote_run
 from lensq.cli.main import app
+from lensq.run import remote
 from tests.support.background import in_background
 from tests.support.commands import lensq
 from tests.support.documents import tiff_of
@@ -45,7 +45,7 @@ def command(server, tmp_path, monkeypatch):
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "a.png").write_bytes(Picture(8, 8).png())
     (tmp_path / "in" / "b.tif").write_bytes(tiff_of(*[Picture(8, 8).image()] * 2))
-    return ["run", "in", "--data-dir", "kept", "--url", str(server.api.base_url)]
+    return ["run", "in", "--data-dir", "data", "--url", str(server.api.base_url)]
 
 
 def invoke(*arguments):
@@ -91,9 +91,9 @@ def test_answers_from_workers_that_changed_in_mid_run_count_as_the_new_models(
     command, deploy, monkeypatch, tmp_path
 ):
     invoke(command[0], "in/a.png", *command[2:])
-    start = remote_run.RemoteRun._start
+    start = remote._RemoteRun._start
     with monkeypatch.context() as patch:
-        patch.setattr(remote_run.RemoteRun, "_start", lambda *x: deploy(NEW) or start(*x))
+        patch.setattr(remote._RemoteRun, "_start", lambda *x: deploy(NEW) or start(*x))
         assert "workers changed" in invoke(*command, "-o", "out.jsonl").stderr
     deploy(OLD)
     assert "another model" in invoke(*command, "-o", "out.jsonl").stderr
@@ -107,10 +107,10 @@ def test_a_batch_that_another_model_answered_is_not_followed(
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    start = remote_run.RemoteRun._start
+    start = remote._RemoteRun._start
     with monkeypatch.context() as patch:
-        patch.setattr(remote_run.RemoteRun, "_start", lambda *x: deploy(answered_by) or start(*x))
-        patch.setattr(remote_run.RemoteRun, "_follow_files", interrupt)
+        patch.setattr(remote._RemoteRun, "_start", lambda *x: deploy(answered_by) or start(*x))
+        patch.setattr(remote._RemoteRun, "_follow_files", interrupt)
         invoke(*command)
     stale = {x.text for x in next(Client(command[-1]).batches()).results()}
     deploy(resumed_by)

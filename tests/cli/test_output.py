@@ -9,9 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lensq.cli.config import CommandError
-from lensq.cli.output import Output
-from lensq.cli.progress import Progress
+from lensq.cli.progress import Progress, say
 from lensq.client import Answer
 from lensq.data.sinks.columns import Columns
 from lensq.data.sinks.csv import CsvSink
@@ -20,6 +18,8 @@ from lensq.protocol.answer_line import AnswerLine, require_whole_json
 from lensq.protocol.errors import Problem
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.result_line import ResultLine
+from lensq.run.base import RunError
+from lensq.run.output import OutputFile
 from tests.support.batch_driver import answer
 
 NAMES = ["=a\n\udcff.png", "b.png"]
@@ -28,10 +28,10 @@ NAMES = ["=a\n\udcff.png", "b.png"]
 @pytest.fixture(params=["out.jsonl", "out.csv"])
 def path(request, tmp_path):
     path = tmp_path / request.param
-    with Output(path, "question", False).open(Progress(3), Columns()) as lines:
+    with OutputFile(path, "question", False, say).open(Columns()) as lines:
         for name in NAMES:
-            lines.write(AnswerLine(input=name, text="x", finish_reason="stop"), False)
-        lines.write(AnswerLine(input="bad.png", error=Problem(code="a", message="b")), False)
+            lines.write(AnswerLine(input=name, text="x", finish_reason="stop"))
+        lines.write(AnswerLine(input="bad.png", error=Problem(code="a", message="b")))
     return path
 
 
@@ -45,10 +45,10 @@ def path(request, tmp_path):
 )
 def test_an_output_is_replaced_only_if_its_answers_come_again(path, question, inputs, said, capsys):
     if said:
-        with pytest.raises(CommandError, match=f"{said}.*--overwrite"):
-            Output(path, question, False).check(inputs)
-    (output := Output(path, question, overwrite=bool(said))).check(inputs)
-    with output.open(Progress(0), Columns()):
+        with pytest.raises(RunError, match=f"{said}.*--overwrite"):
+            OutputFile(path, question, False, say).check(inputs)
+    (output := OutputFile(path, question, bool(said), say)).check(inputs)
+    with output.open(Columns()):
         assert "Replacing" in capsys.readouterr().err
 
 
@@ -56,12 +56,12 @@ def test_an_output_is_replaced_only_if_its_answers_come_again(path, question, in
 def test_an_output_is_replaced_only_by_the_one_model_that_gave_its_answers(
     path, answered_by, is_same
 ):
-    with Output(path, "question", True).open(Progress(0), Columns(), "a") as lines:
+    with OutputFile(path, "question", True, say).open(Columns(), "a") as lines:
         for fingerprint in answered_by:
-            lines.write(AnswerLine(input="a", text="x", system_fingerprint=fingerprint), False)
-    refused = pytest.raises(CommandError, match=r"another model.*--overwrite")
-    output = Output(path, "question", False)
-    with nullcontext() if is_same else refused, output.open(Progress(0), Columns(), "a"):
+            lines.write(AnswerLine(input="a", text="x", system_fingerprint=fingerprint))
+    refused = pytest.raises(RunError, match=r"another model.*--overwrite")
+    output = OutputFile(path, "question", False, say)
+    with nullcontext() if is_same else refused, output.open(Columns(), "a"):
         pass
     assert ("x" in path.read_text().replace("text", "")) != is_same
 
@@ -70,8 +70,8 @@ def test_a_sheet_with_only_the_first_versions_columns_is_an_earlier_output(tmp_p
     text = "input,page,total,text,finish_reason,error\r\na,,1,x,stop,\r\nb,,,,,broken\r\n"
     (path := tmp_path / "out.csv").write_text(text, "utf-8-sig")
     assert list(CsvSink.answered_in(io.BytesIO(text.encode()))) == ["a"]
-    with pytest.raises(CommandError, match="another version of lensq"):
-        Output(path, "question", False).check(["a"])
+    with pytest.raises(RunError, match="another version of lensq"):
+        OutputFile(path, "question", False, say).check(["a"])
 
 
 def test_coverage_reasoning_and_the_reason_for_a_cut_reach_the_line_the_sheet_and_the_client():
@@ -93,7 +93,8 @@ def test_coverage_reasoning_and_the_reason_for_a_cut_reach_the_line_the_sheet_an
 
 
 def summary(lines, capsys):
-    with Progress(len(lines)) as progress:
+    (progress := Progress()).expect(len(lines))
+    with progress.answering():
         for line in lines:
             progress.count(line, resumed=False)
     return capsys.readouterr().err
@@ -126,15 +127,15 @@ def test_the_summary_names_a_row_that_has_no_name_by_its_line(capsys):
 
 def test_a_run_that_fails_before_its_first_line_leaves_the_output_as_it_was(path):
     before = path.read_bytes()
-    with pytest.raises(CommandError), Output(path, "question", False).open(Progress(0), Columns()):
-        raise CommandError("the server refused")
+    with pytest.raises(RunError), OutputFile(path, "question", False, say).open(Columns()):
+        raise RunError("the server refused")
     assert path.read_bytes() == before
 
 
 def test_two_runs_cannot_write_one_output(path):
-    output = Output(path, "question", False)
-    with output.open(Progress(0), Columns()), pytest.raises(CommandError, match="another run"):
-        output.open(Progress(0), Columns()).__enter__()
+    output = OutputFile(path, "question", False, say)
+    with output.open(Columns()), pytest.raises(RunError, match="another run"):
+        output.open(Columns()).__enter__()
 
 
 def sheet(recipe, **line):

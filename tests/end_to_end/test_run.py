@@ -91,24 +91,24 @@ def test_an_interrupted_run_keeps_what_finished_leaves_no_process_and_resumes(tm
     output = tmp_path / "out.jsonl"
     arguments = ["run", photos, "--model", "instant-0.02", "--data-dir", tmp_path]
     code, out, err = lensq(*arguments, "--sample", 5, env=env)
-    kept = lines_of(out)
+    answered = lines_of(out)
     assert code == 0
-    assert len(kept) == 5
+    assert len(answered) == 5
     assert "All 150, going by these 5: about 12,000 prompt tokens, 2,400 answer tokens" in err
     for stop, code in [(Command.press_ctrl_c, 130), (lambda x: x.process.kill(), -signal.SIGKILL)]:
         output.write_text("")
         with Command(*arguments, "-o", output, stderr=subprocess.PIPE, env=env) as run:
-            eventually(lambda: output.read_text().count("\n") > len(kept))
+            eventually(lambda: output.read_text().count("\n") > len(answered))
             assert run.family("lensq.workers.engine_process.main")
             stop(run)
             assert "Traceback" not in run.process.communicate()[1]
             assert run.process.returncode == code
-        kept.update(lines_of(output.read_text()) | kept)
-        assert len(kept) < 150
+        answered.update(lines_of(output.read_text()) | answered)
+        assert len(answered) < 150
     code, out, _ = lensq(*arguments, env=env)
     assert code == 0
     assert len(lines := lines_of(out)) == 150
-    assert {name: lines[name] for name in kept} == kept
+    assert {name: lines[name] for name in answered} == answered
     arguments += ["--quantize", "int8"]
     assert "another model, dtype, quantization" in lensq(*arguments, "-o", output, env=env)[2]
     [(name, line)] = lines_of(lensq(*arguments, "--sample", 1, env=env)[1]).items()
@@ -173,7 +173,8 @@ def test_kill_stops_a_run_in_the_background_of_a_script_and_ctrl_c_does_not(tmp_
 def test_progress_gives_the_rate_and_time_left_of_what_the_model_answers(monkeypatch, capsys):
     now = 0
     monkeypatch.setattr(progress.time, "monotonic", lambda: now)
-    with progress.Progress(100) as shown:
+    (shown := progress.Progress()).expect(100)
+    with shown.answering():
         for _ in range(30):
             shown.count(AnswerLine(input="a"), resumed=True)
         for now in range(2, 21, 2):  # noqa: B007
@@ -183,6 +184,7 @@ def test_progress_gives_the_rate_and_time_left_of_what_the_model_answers(monkeyp
 
 
 def test_only_the_workers_children_load_torch():
-    modules = "lensq.cli.run, lensq.workers.worker, lensq.api.app, lensq.service.tasks.runner"
+    modules = "lensq.run.driver, lensq.run.local, lensq.workers.worker, lensq.api.app"
+    modules += ", lensq.service.tasks.runner"
     script = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

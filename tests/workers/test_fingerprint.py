@@ -55,9 +55,9 @@ def test_a_copy_of_a_model_has_its_fingerprint_and_a_worker_ends_if_its_weights_
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize(("reason", "is_kept"), [("max_tokens", True), ("context", False)])
-def test_an_answer_that_a_worker_had_no_room_for_is_not_kept(tmp_path, reason, is_kept):
-    kept, completion = AnswerCache(FolderStore(tmp_path), "question", "fp_1"), answer()
+@pytest.mark.parametrize(("reason", "is_cached"), [("max_tokens", True), ("context", False)])
+def test_an_answer_that_a_worker_had_no_room_for_is_not_cached(tmp_path, reason, is_cached):
+    cache, completion = AnswerCache(FolderStore(tmp_path), "question", "fp_1"), answer()
     completion.system_fingerprint, completion.choices[0].length_reason = "fp_1", reason
-    kept.keep("key", None, completion)
-    assert (kept.get("key") is not None) == is_kept
+    cache.put("key", None, completion)
+    assert (cache.get("key") is not None) == is_cached

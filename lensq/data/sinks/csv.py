@@ -34,6 +34,7 @@ class CsvSink:
         fields += map((line.labels or {}).get, self._columns.labels)
         row = [line.input, line.page, *fields, line.text, line.finish_reason, error]
         self._writer.writerow(map(_cell, row + [getattr(line, name) for name in self._last]))
+        self._file.flush()
 
     def close(self) -> None:
         self._file.flush()

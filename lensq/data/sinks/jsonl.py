@@ -18,6 +18,7 @@ class JsonlSink:
 
     def write(self, line: AnswerLine) -> None:
         self._file.write(f"{line.dumps()}\n".encode())
+        self._file.flush()
 
     def close(self) -> None:
         self._file.flush()

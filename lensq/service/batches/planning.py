@@ -10,7 +10,6 @@ from lensq.infra.store.base import StoreError
 from lensq.infra.threads import map_ahead
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
-from lensq.protocol.row import BatchRow
 from lensq.service.batches.batch_io import BatchIOFactory
 from lensq.service.batches.chunks import ChunkKey, write_chunk
 from lensq.service.batches.ordering import Ordering
@@ -23,6 +22,7 @@ from lensq.service.batches.records import (
     Manifest,
     batch_task,
 )
+from lensq.service.models import SingleModelCheck
 from lensq.service.services import Services
 
 LOOK_SECONDS = 2  # how soon planning notices that its batch has ended
@@ -56,17 +56,17 @@ class _Planner:
     def __init__(self, services: Services, full_id: str, name: str, recipe: Recipe | None) -> None:
         self._services, self._full_id, self._name, self._recipe = services, full_id, name, recipe
         self._chunks = 0
-        self._model: str | None = None
 
     def write_chunks(self, source: RowSource) -> Manifest:
+        check = SingleModelCheck(self._services.settings, self._recipe)
         with Ordering() as ordering:
             for row in self._while_open(source.rows()):
-                ordering.add(row if row.problem else self._of_one_model(row))
+                ordering.add(check(row))
             refused = self._write(ordering.refused_chunks())
             self._write(ordering.chunks())
         return Manifest(
             name=self._name,
-            model=self._model or self._services.served(None),
+            model=check.model or self._services.served(None),
             at=time.time(),
             rows=ordering.rows,
             chunks=self._chunks,
@@ -74,18 +74,6 @@ class _Planner:
             skipped=source.skipped.count,
             skipped_example=source.skipped.example,
         )
-
-    def _of_one_model(self, row: BatchRow) -> BatchRow:
-        asked = next((x.model for x in (row.body, self._recipe) if x and x.model), None)
-        try:
-            model = self._services.served(asked)
-        except JobError as error:
-            return row.refused(error)
-        self._model = self._model or model
-        if model != self._model:
-            message = f"a batch runs on one model, and an earlier row asks for {self._model}"
-            return row.refused(JobError("mismatched_model", message))
-        return row
 
     def _write(self, chunks: Iterator[list[bytes]]) -> int:
         def write(numbered: tuple[int, list[bytes]]) -> None:

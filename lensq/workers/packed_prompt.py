@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic_core import to_json
 
 from lensq.engine.request import ImageSpan, Prompt, RequestError, Thinking
 from lensq.infra.ipc import SharedMemory
@@ -21,11 +22,11 @@ _ALIGNMENT, _LENGTH_BYTES = 64, 8
 
 
 class _Span(BaseModel):
-    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+    model_config = ConfigDict(val_json_bytes="hex")
 
     start: NonNegativeInt
     length: PositiveInt
-    offset: NonNegativeInt  # of its pixels in the block
+    pixels: NonNegativeInt  # an offset into the block
     shape: tuple[PositiveInt, PositiveInt, Annotated[int, Field(ge=3, le=3)]]
     digest: bytes
     columns: PositiveInt | None
@@ -34,7 +35,7 @@ class _Span(BaseModel):
 class _Index(BaseModel):
     token_ids: Annotated[list[NonNegativeInt], Field(min_length=1)]
     spans: list[_Span]
-    positions_offset: NonNegativeInt | None
+    positions: NonNegativeInt | None  # an offset into the block
     thinking: Thinking | None
     unlisted: _Index | None
 
@@ -46,12 +47,15 @@ class _Packer:
         self.pieces, self.size, self._offsets = list[Buffer](), 0, dict[int, int]()
 
     def index_of(self, prompt: Prompt) -> dict[str, Any]:
-        return vars(prompt) | {
+        """The fields of an `_Index`. A plain dict is quicker, and the engine validates it."""
+        return {
+            "token_ids": prompt.token_ids,
             "spans": [
-                vars(span) | {"offset": self._add(span.pixels), "shape": span.pixels.shape}
+                vars(span) | {"pixels": self._add(span.pixels), "shape": span.pixels.shape}
                 for span in prompt.spans
             ],
-            "positions_offset": None if prompt.positions is None else self._add(prompt.positions),
+            "positions": None if prompt.positions is None else self._add(prompt.positions),
+            "thinking": prompt.thinking,
             "unlisted": prompt.unlisted and self.index_of(prompt.unlisted),
         }
 
@@ -65,7 +69,7 @@ class _Packer:
 
 def pack_prompt(prompt: Prompt) -> Payload:
     packer = _Packer()
-    index = _Index.model_validate(packer.index_of(prompt)).model_dump_json().encode()
+    index = to_json(packer.index_of(prompt), bytes_mode="hex")
     pieces = [*packer.pieces, index, len(index).to_bytes(_LENGTH_BYTES)]
     return b"".join(pieces) if packer.size + len(index) <= INLINE_BYTES else SharedMemory.of(pieces)
 
@@ -89,16 +93,14 @@ def _prompt_of(index: _Index, block: memoryview, vocabulary_size: int) -> Prompt
     for span in index.spans:
         if not (spans[-1].end if spans else 0) <= span.start <= tokens - span.length:
             raise ValueError("a span overlaps the last one or ends after the prompt")
-        pixels = np.frombuffer(block, np.uint8, math.prod(span.shape), span.offset)
+        pixels = np.frombuffer(block, np.uint8, math.prod(span.shape), span.pixels)
         spans.append(
             ImageSpan(
                 span.start, span.length, pixels.reshape(span.shape), span.digest, span.columns
             )
         )
-    if index.positions_offset is not None:
-        positions = np.frombuffer(block, np.int32, 3 * tokens, index.positions_offset).reshape(
-            -1, 3
-        )
+    if index.positions is not None:
+        positions = np.frombuffer(block, np.int32, 3 * tokens, index.positions).reshape(-1, 3)
         if positions.min() < 0 or positions.max() >= tokens:
             raise ValueError("a position is outside the prompt")
     unlisted = _prompt_of(index.unlisted, block, vocabulary_size) if index.unlisted else None

@@ -25,7 +25,7 @@ from lensq.workers.protocol import (
 )
 
 LOAD_SECONDS, TASK_SECONDS = 600, 120
-MEMORY_BYTES = 16 * 2**30  # room for 210 million pixels in the most costly format
+MEMORY_BYTES = 16 * 2**30  # 210 million pixels need 9.4 GiB as a floating-point JPEG XL
 GROUP_SECONDS, MOST_IN_GROUP = 0.004, 32  # very quick tasks go to a child together
 
 type _Preprocessor = Sandbox[list[PreprocessReply]]

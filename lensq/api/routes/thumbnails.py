@@ -1,4 +1,4 @@
-"""What a batch's row asked, and pictures of images, for people to judge answers by."""
+"""Routes that show a row's question and thumbnails of its images, so people can judge answers."""
 
 import asyncio
 import threading
@@ -21,7 +21,7 @@ router = APIRouter(prefix="/v1")
 
 # Their own threads, so that slow downloads neither hold up other routes nor fill the memory.
 _threads, _thumbnails = ThreadPoolExecutor(6, "thumbnail"), Thumbnails()
-_bodies = threading.Semaphore(8)  # that are held in memory
+_bodies = threading.Semaphore(8)  # the most uploads held in memory
 
 ROW = "/batches/{batch_id}/rows/{chunk}/{line}"
 Place = Annotated[int, Path(ge=0, lt=2**53, description="From the row's result.")]

@@ -64,10 +64,10 @@ def work_in_long_turns() -> None:
 
 
 def raise_open_file_limit() -> int:
-    """Raise the soft limit, which is often only 1,024, to the hard limit, and return it."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return hard
+    """Raise the soft limit, which is often only 1,024, and return it. Children inherit it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft := max(soft, min(hard, 2**16)), hard))
+    return soft
 
 
 def usable_cores() -> int:

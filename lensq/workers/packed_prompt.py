@@ -18,6 +18,7 @@ from lensq.infra.ipc import SharedMemory
 from lensq.infra.sandbox import Payload
 
 INLINE_BYTES = 2**14  # copying so few is quicker than the system calls for shared memory
+MAX_INDEX_BYTES = 2**30
 _ALIGNMENT, _LENGTH_BYTES = 64, 8
 
 
@@ -78,10 +79,11 @@ def unpack_prompt(packed: Payload, vocabulary_size: int) -> Prompt:
     """The block comes from a sandbox, so it is checked first. Raises `RequestError`."""
     try:
         block = memoryview(bytearray(packed) if isinstance(packed, bytes) else packed.map())
-        length = int.from_bytes(block[-_LENGTH_BYTES:])
+        if not 0 < (length := int.from_bytes(block[-_LENGTH_BYTES:])) <= MAX_INDEX_BYTES:
+            raise ValueError("the index is empty or too long")
         index = _Index.model_validate_json(bytes(block[:-_LENGTH_BYTES][-length:]))
         return _prompt_of(index, block, vocabulary_size)
-    except (ValueError, OverflowError, OSError) as error:
+    except (ValueError, OverflowError, OSError, MemoryError) as error:
         message = f"the preprocessor's prompt could not be read: {type(error).__name__}"
         raise RequestError("engine_error", message) from None
 

@@ -77,9 +77,10 @@ class WorkItem(Protocol):
 
 
 class Pipeline:
-    def __init__(self, model: str, engine: EngineClient, preprocessors: PreprocessorPool) -> None:
+    def __init__(
+        self, model: str, engine: EngineClient, preprocessors: PreprocessorPool, bounds: Bounds
+    ) -> None:
         self.loaded, self.health = engine.loaded.result(), engine.health
-        self.bounds = bounds = Bounds.of(self.loaded, raise_open_file_limit())
         self.single, self.bulk = Admission(bounds), Admission(bounds)
         self._model, self._engine, self._preprocessors = model, engine, preprocessors
         self._fetchers = ThreadPoolExecutor(2 * (bounds.ahead + MOST_SLOW), "fetch")
@@ -215,16 +216,16 @@ async def open_pipeline(
     choice: ModelChoice, health: WorkerHealth | None = None
 ) -> AsyncIterator[Pipeline]:
     """Load the model. If a child cannot start, now or later, the block ends in `WorkerError`."""
-    engine = EngineClient(choice, health)
+    open_files, engine = raise_open_file_limit(), EngineClient(choice, health)
     preprocessors = PreprocessorPool(engine.checkpoint)
     try:
         async with asyncio.TaskGroup() as group:
             children = [engine.keep_running(), preprocessors.keep_one_running()]
             keepers = [group.create_task(keeper) for keeper in children]
-            await engine.loaded
+            bounds = Bounds.of(await engine.loaded, open_files)
             await preprocessors.ready.wait()
-            pipeline = Pipeline(choice.model, engine, preprocessors)
-            for _ in range(1, pipeline.bounds.preprocessors):
+            pipeline = Pipeline(choice.model, engine, preprocessors, bounds)
+            for _ in range(1, bounds.preprocessors):
                 keepers.append(group.create_task(preprocessors.keep_one_running()))
             try:
                 yield pipeline

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -10,11 +11,13 @@ from benchmarks.random_models.sizes import TINY
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.inputs import input_processor as input_processing
 from lensq.engine.inputs.input_processor import InputProcessor
+from lensq.engine.models.family import family_of
 from lensq.engine.request import RequestError
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
 from lensq.workers.adapter import turns_of
+from lensq.workers.packed_prompt import pack_prompt, unpack_prompt
 from lensq.workers.preprocess import messages as reading
 from lensq.workers.preprocess.messages import Messages
 from tests.support.documents import pdf_of, tiff_of
@@ -83,6 +86,17 @@ def test_files_share_a_cache_key_only_if_they_look_the_same(models, name):
     assert key_of(indexed) != key_of(recoloured)
     red, blue = (Image.new("RGBA", (9, 9), x) for x in [(255, 0, 0, 0), (0, 0, 255, 0)])
     assert key_of(red) == key_of(blue) != key_of(red.convert("RGB"))
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_familys_prompt_passes_the_engines_checks(models, name):
+    prompt = input_processor(models(name)).build(messages("A", PAGES[0].png(), PAGES[1].png()))
+    vocabulary = family_of(Checkpoint(models(name))).decoder.vocabulary
+    unpacked = unpack_prompt(pack_prompt(prompt), vocabulary)
+    assert unpacked.token_ids == prompt.token_ids
+    assert np.array_equal(unpacked.positions, prompt.positions)
+    for found, span in zip(unpacked.spans, prompt.spans, strict=True):
+        assert np.array_equal(found.pixels, span.pixels)
 
 
 def test_blank_pictures_of_one_area_and_two_shapes_have_two_keys(models):

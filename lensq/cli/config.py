@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from pydantic_settings import SettingsError
 
-from lensq.infra.redis.work_queue import QueueError
+from lensq.infra.redis.client import QueueError
 from lensq.infra.settings import Settings
 from lensq.infra.store.base import StoreError
 from lensq.protocol.errors import JobError, describe

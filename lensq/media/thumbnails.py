@@ -38,5 +38,5 @@ class Thumbnails:
             message = "the image takes too much time or memory to draw"
             raise JobError("invalid_image", message) from error
         if isinstance(reply, Problem):
-            raise JobError(reply.code, reply.message)
+            raise JobError.of(reply)
         return reply

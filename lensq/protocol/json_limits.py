@@ -1,13 +1,11 @@
 """A look at JSON before it is parsed, since a value in memory costs many times its text."""
 
-from typing import AnyStr
-
 from lensq.protocol.errors import JobError
 
 MAX_JSON_VALUES = 500_000
 
 
-def check_values[AnyStr: (bytes, str)](text: AnyStr) -> None:
+def check_values[Text: (bytes, str)](text: Text) -> None:
     """Marks inside strings count too: no model reads a prompt with so many."""
     if len(text) > MAX_JSON_VALUES:
         marks = (b",", b"[", b"{") if isinstance(text, bytes) else (",", "[", "{")

@@ -14,7 +14,7 @@ from lensq.data.sinks.columns import Columns
 from lensq.data.sources.files import Input, real_path
 from lensq.data.sources.formats import is_table, source_for
 from lensq.infra.settings import Settings
-from lensq.infra.store.folder import DRAFTS, FolderStore
+from lensq.infra.store.folder import TEMP_FOLDER, FolderStore
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.row import BatchRow
 from lensq.run.answer_cache import ANSWERS, AnswerCache
@@ -98,7 +98,7 @@ class Run:
         return self.names[0] if is_table(self.names[0]) else None
 
     def _list_files(self, names: list[str]) -> list[Input]:
-        own = [self.data_dir / name for name in ("", ANSWERS, DRAFTS, RUNS)]
+        own = [self.data_dir / name for name in ("", ANSWERS, TEMP_FOLDER, RUNS)]
         if isinstance(self.output, Path):
             outputs = [self.output, _sample_path(self.output)]
             own += [*outputs, *map(note_path, outputs)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from lensq.infra.settings import HOUR
 from lensq.infra.store.base import Store
-from lensq.infra.store.folder import DRAFT_KEY, DRAFTS
+from lensq.infra.store.folder import TEMP_FOLDER, TEMP_KEY
 from lensq.protocol.file import FILE_ID
 from lensq.service.batches.idempotency import KEY_NAME, KEYS
 from lensq.service.batches.records import (
@@ -26,7 +26,7 @@ from lensq.service.services import Services
 from lensq.service.watch.source import TAKEN
 
 UPLOAD_SECONDS = 6 * HOUR  # parts that have no file yet may be on their way to one
-DRAFT_SECONDS = HOUR  # an older draft is a write that a kill cut off, and may hold a user's data
+TEMP_SECONDS = HOUR  # an older temporary file was left by a kill, and may hold a user's data
 
 
 def sweep(services: Services) -> None:
@@ -38,9 +38,9 @@ def sweep(services: Services) -> None:
         for full_id, modified in full_ids_in(store, folder, KEY_NAME):
             if modified < cutoff:
                 store.delete(f"{folder}/{full_id}")
-    draft_cutoff = max(cutoff, time.time() - DRAFT_SECONDS)
-    for entry in store.list(DRAFTS):
-        if entry.modified < draft_cutoff and DRAFT_KEY.fullmatch(entry.key):
+    temp_cutoff = max(cutoff, time.time() - TEMP_SECONDS)
+    for entry in store.list(TEMP_FOLDER):
+        if entry.modified < temp_cutoff and TEMP_KEY.fullmatch(entry.key):
             store.delete(entry.key)
     _sweep_batches(services)
     _sweep_files(services)

@@ -183,7 +183,7 @@ class Pipeline:
             engine_request_of(request, prompt, row.tenant, row.bulk, bool(listener)), listener
         )
         if isinstance(output, RequestError):
-            return Problem(code=output.code, message=output.message)
+            return JobError.of(output).problem
         return completion_of(output, request, row.id, self._model, self.loaded.fingerprint)
 
     async def _try_schema(self, schema: bytes) -> None:

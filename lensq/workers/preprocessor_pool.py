@@ -61,7 +61,7 @@ class PreprocessorPool:
         if isinstance(reply := await pending.result, kind):
             return reply
         if isinstance(reply, Refused):
-            raise JobError(reply.code, reply.message)
+            raise JobError.of(reply)
         raise JobError("invalid_image", "the image decoder sent a malformed reply on this job")
 
     def _queue(self, tasks: list[_Pending]) -> None:

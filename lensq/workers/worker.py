@@ -9,7 +9,8 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-from lensq.infra.redis.work_queue import Lane, QueueError
+from lensq.infra.redis.client import QueueError
+from lensq.infra.redis.work_queue import Lane
 from lensq.infra.store.base import StoreError
 from lensq.service.services import Services
 from lensq.workers.claimed_chunk import ClaimedChunk

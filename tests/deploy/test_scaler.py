@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from lensq.cli.config import CommandError, read_settings
-from lensq.infra.redis.work_queue import QueueError
+from lensq.infra.redis.client import QueueError
 from lensq.infra.settings import LOCAL_TENANT, Settings
 from lensq.protocol.chat import ChatRequest
 from lensq.service.autoscale.scaler import Scaler

@@ -1,4 +1,4 @@
-from lensq.infra.redis.work_queue import QueueError
+from lensq.infra.redis.client import QueueError
 from lensq.infra.store.base import StoreError
 from lensq.service.services import Services
 

@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from lensq.api.dependencies import AppServices
+from lensq.infra.redis.client import QueueError
 from lensq.infra.redis.fleet import SERVICE
-from lensq.infra.redis.work_queue import QueueError
 from lensq.protocol.errors import JobError
 from lensq.service.autoscale.backlog import backlog
 from lensq.service.services import Services

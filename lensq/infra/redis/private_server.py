@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lensq.infra.processes import Tethered
-from lensq.infra.redis.work_queue import QueueError
+from lensq.infra.redis.client import QueueError
 
 START_SECONDS = 10
 

@@ -9,9 +9,7 @@ from typing import Any, Literal, get_args
 
 import redis
 
-from lensq.infra.redis.client import QueueError, RedisClient
-
-__all__ = ["Lane", "QueueError", "WorkQueue"]
+from lensq.infra.redis.client import RedisClient
 
 # Watched folders can make thousands of batches, so their chunks have a stream of their own.
 Lane = Literal["jobs", "batches", "watched"]

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from lensq.infra.store.base import StoreEntry, StoreError
 
-DRAFTS = "drafts"  # where a value is written before it gets its key; a kill can leave one behind
+TEMP_FOLDER = "drafts"  # a value is written here before it gets its key; a kill can leave it
 SMALL_BYTES = 2**16
-DRAFT_KEY = re.compile(rf"{DRAFTS}/lensq-[0-9a-f]{{32}}")
+TEMP_KEY = re.compile(rf"{TEMP_FOLDER}/lensq-[0-9a-f]{{32}}")
 
 
 class FolderStore:
@@ -72,11 +72,11 @@ class FolderStore:
         return f"{self._root}/{key}"
 
     def _write(self, key: str, data: bytes, place: Callable[[str, str], None]) -> bool:
-        """Sync a draft, give it its key, and sync that folder. False if the key was taken."""
-        draft, path = self._path(f"{DRAFTS}/lensq-{secrets.token_hex(16)}"), self._path(key)
+        """Sync a temporary file, give it its key, and sync the folder. False if it was taken."""
+        temp, path = self._path(f"{TEMP_FOLDER}/lensq-{secrets.token_hex(16)}"), self._path(key)
 
-        def write_draft() -> None:
-            with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+        def write_temp() -> None:
+            with _opened(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
                 left = memoryview(data)
                 while left:
                     left = left[os.write(file, left) :]
@@ -84,14 +84,14 @@ class FolderStore:
 
         with _as_store_error():
             try:
-                self._making_room(draft, write_draft)
-                self._making_room(path, lambda: place(draft, path))
+                self._making_room(temp, write_temp)
+                self._making_room(path, lambda: place(temp, path))
                 is_new = True
             except FileExistsError:
                 is_new = False
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(draft)
+                    os.unlink(temp)
             _sync(os.path.dirname(path))
         return is_new
 

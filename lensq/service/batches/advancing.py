@@ -6,16 +6,17 @@ batches get their turn. It is safe to run at any time, to run twice at once, and
 
 import math
 import time
+from functools import partial
 
 from lensq.infra.redis.fleet import OpenBatch
 from lensq.infra.redis.work_queue import ClaimState
 from lensq.infra.threads import map_ahead
 from lensq.protocol.batch import OUTPUT_KINDS
 from lensq.protocol.errors import Problem
+from lensq.protocol.file import FileObject
 from lensq.protocol.result_line import CANCELLED, EXPIRED
 from lensq.service.batches.batch_io import BatchIO, BatchIOFactory
 from lensq.service.batches.chunks import Chunk, ChunkKey, ResultSegment, read_segment
-from lensq.service.batches.finishing import close, finish
 from lensq.service.batches.ordering import CHUNK_ROWS
 from lensq.service.batches.records import (
     BatchFinalRecord,
@@ -26,6 +27,8 @@ from lensq.service.batches.records import (
     StopRequest,
     batch_task,
 )
+from lensq.service.batches.service import BatchService
+from lensq.service.batches.views import view_of_ended
 from lensq.service.services import Services
 
 LEAST_WAITING, WAITING_SECONDS = 2, 1  # chunks that no worker has yet, and how long they last
@@ -55,7 +58,7 @@ def advance(services: Services, full_id: str, io_for: BatchIOFactory) -> None:
             return
         found = records.final(full_id)
     if isinstance(found, BatchFinalRecord):
-        close(services, found)
+        BatchService(services).close(found)
 
 
 class _Advance:
@@ -73,9 +76,40 @@ class _Advance:
                 entry = self._next_entry(entry)
                 self._report(entry)
         if entry.is_last if entry else self._stop:
-            finish(self._io, entry, self._ledger.stop())
+            self._finish(entry)
         elif not entry:
             self._services.task_queue.schedule(batch_task("plan", self._header.full_id))
+
+    def _finish(self, entry: LedgerEntry | None) -> None:
+        """Write its files, and then its final record. It has no entry if it was never planned."""
+        files, header, stop = self._services.files, self._header, self._ledger.stop()
+        final = BatchFinalRecord(
+            header=header, status="completed", at=time.time(), entry=entry, stop=stop
+        )
+        if entry and entry.plan.error:
+            final.status = "failed"
+        elif entry and not entry.plan.rows:  # its source had nothing left to answer
+            final.status = "deleted"
+        elif stop and (stop.status == "cancelled" or not entry or entry.tally.not_run):
+            final.status = stop.status
+        for kind in OUTPUT_KINDS:
+            if entry and entry.parts[kind]:
+                file = FileObject(
+                    id=header.file_id(kind),
+                    bytes=entry.sizes[kind],
+                    created_at=int(final.at),
+                    expires_at=int(final.at + header.keep_seconds),
+                    filename=f"{header.id}_{kind}.jsonl",
+                    purpose="batch_output",
+                )
+                files.complete(header.tenant, file, entry.parts[kind])
+        if not (records := BatchRecords(self._services.store)).final(header.full_id):
+            if header.output and header.output.whole:
+                sink = self._io.sink(header.output)
+                sink.write_table(view_of_ended(final), partial(files.content, header.tenant))
+                if entry:
+                    entry.notes = sink.problems
+            records.end(final)
 
     def _report(self, entry: LedgerEntry) -> None:
         rows = 0 if self._stop else entry.plan.rows + entry.tally.more_pages - entry.tally.done

@@ -1,5 +1,6 @@
 """What callers can do with a batch. Tasks do the rest: see `planning` and `advancing`."""
 
+import logging
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -36,6 +37,8 @@ from lensq.service.batches.records import (
 from lensq.service.batches.views import view_of_ended, view_of_open
 from lensq.service.records import full_id_of
 from lensq.service.services import Services
+
+log = logging.getLogger(__name__)
 
 USES = "batches/of"  # under each file, the batches that have read it
 
@@ -122,30 +125,24 @@ class BatchService:
         return self._records.list(tenant, after, self.view)
 
     def rows(
-        self,
-        tenant: str,
-        batch_id: str,
-        output_kind: OutputKind,
-        after: int,
-        most: int | None = None,
+        self, tenant: str, batch_id: str, kind: OutputKind, after: int, most: int | None = None
     ) -> tuple[Iterator[bytes], int]:
         """The lines finished since the cursor `after`, and the next cursor."""
         found = self._records.find(tenant, batch_id)
         header, entry = self._progress_of(found)
-        parts = range(after, max(after, entry.parts[output_kind] if entry else 0))[:most]
+        parts = range(after, max(after, entry.parts[kind] if entry else 0))[:most]
         if parts and isinstance(found, BatchFinalRecord):
-            self._services.files.get(tenant, header.file_id(output_kind))
-        return self._services.files.parts(tenant, header.file_id(output_kind), parts), parts.stop
+            self._services.files.get(tenant, header.file_id(kind))
+        return self._services.files.parts(tenant, header.file_id(kind), parts), parts.stop
 
     def row(
         self, tenant: str, batch_id: str, chunk: int, line: int
     ) -> tuple[BatchRow, Recipe | None]:
         """The row that a result line names."""
         header, entry = self._progress_of(self._records.find(tenant, batch_id))
-        found = entry and Chunk.load(
-            self._store, ChunkKey(header.full_id, entry.plan.name, chunk), 0
-        )
-        if isinstance(found, Chunk) and (rows := [x for x in found.rows if x.line == line]):
+        key = ChunkKey(header.full_id, entry.plan.name, chunk) if entry else None
+        found = Chunk.load(self._store, key, segments=0) if key else None
+        if found and (rows := [x for x in found.rows if x.line == line]):
             return rows[0], found.recipe
         raise JobError("row_not_found", "there is no such row, or its input file was deleted")
 
@@ -164,8 +161,8 @@ class BatchService:
 
     def delete(self, tenant: str, batch_id: str) -> None:
         """Remove its rows and its two files. A tombstone keeps a late task from ending it again."""
-        found = self._records.find(tenant, batch_id)
         bare = {"id", "tenant", "created_at", "deadline", "completion_window", "keep_seconds"}
+        found = self._records.find(tenant, batch_id)
         full = found if isinstance(found, BatchHeader) else found.header
         header = BatchHeader(**full.model_dump(include=bare))
         # Opened again, so that recovery finishes a delete that is cut off.
@@ -174,7 +171,7 @@ class BatchService:
         self.erase(header)
 
     def delete_file(self, tenant: str, file_id: str) -> None:
-        """With the copies of its rows that ended batches hold. An open one drops its at its end."""
+        """Also delete ended batches' copies of its rows. An open batch does so when it ends."""
         uses = _uses_of(tenant, file_id)
 
         def drop_copies() -> None:
@@ -187,6 +184,18 @@ class BatchService:
         self._services.files.delete(tenant, file_id)
         drop_copies()  # of a batch that ended meanwhile
         self._store.clear(uses)
+
+    def close(self, final: BatchFinalRecord) -> None:
+        """Follow up a final record. The open record goes last, so recovery repeats the rest."""
+        header = final.header
+        if final.status == "deleted":
+            return self.erase(header)
+        if url := header.webhook_url:
+            self._services.webhooks.start(header.full_id, url, f"batch.{final.status}")
+        self.tidy(final)
+        self._services.fleet.forget_batch(header.full_id)
+        log.info("%s %s", header.full_id, final.status)
+        return self._records.close(header.full_id)
 
     def tidy(self, final: BatchFinalRecord) -> None:
         """Delete an ended batch's segments, and its rows too if their input file is gone.
@@ -212,8 +221,8 @@ class BatchService:
                     key = ChunkKey(header.full_id, entry.plan.name, number)
                     self._services.queue.remove(key.full_id)
         self._services.webhooks.forget(header.full_id)
-        for output_kind in OUTPUT_KINDS:
-            self._services.files.delete(header.tenant, header.file_id(output_kind))
+        for kind in OUTPUT_KINDS:
+            self._services.files.delete(header.tenant, header.file_id(kind))
         self._store.clear(ledger.folder)
         self._records.close(header.full_id)
 
@@ -225,9 +234,8 @@ class BatchService:
             header, batch = found, view_of_open(found, ledger.progress(), ledger.stop())
             with redis_may_fail():
                 batch.workers = self._services.fleet.workers(batch.model) if batch.model else None
-        batch.webhook = self._services.webhooks.view(
-            header.full_id, header.webhook_url, batch.ended
-        )
+        webhooks = self._services.webhooks
+        batch.webhook = webhooks.view(header.full_id, header.webhook_url, batch.ended)
         return batch
 
     def _progress_of(

@@ -31,16 +31,19 @@ class Dispatcher:
         self.executor = CeleryExecutor(str(services.settings.redis_url), THREADS, self._run)
         self._services, self._queue = services, services.task_queue
         self._running: list[Task] = []  # in this process
+        self._sent = set(THREADS)  # the kinds that may still have tasks waiting in Celery
 
     def dispatch(self) -> None:
         """One round, and the wait for the next. Each kind has threads that no other can take."""
         wait = IDLE_SECONDS
         for kind, threads in THREADS.items():
-            running = sum(task.kind == kind for task in self._running[:])
-            room = threads - running - self.executor.unstarted(kind)
+            if not (unstarted := self.executor.unstarted(kind) if kind in self._sent else 0):
+                self._sent.discard(kind)
+            room = threads - unstarted - sum(task.kind == kind for task in self._running[:])
             tasks, later = self._queue.take(kind, room) if room > 0 else ([], BUSY_SECONDS)
             wait = min(wait, later)
             for task in tasks:
+                self._sent.add(kind)
                 self.executor.send(task)
         if wait > 0:
             self._queue.wait(wait)

@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from lensq.infra.settings import LOCAL_TENANT
-from lensq.infra.store.folder import DRAFTS
+from lensq.infra.store.folder import TEMP_FOLDER
 from lensq.protocol.batch import CreateBatchRequest
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError, Problem
@@ -314,8 +314,8 @@ def test_the_sweep_removes_what_a_late_or_killed_planner_left_and_keeps_the_real
     batch = submit(services, jsonl([row("a", "real")]))
     settle(services)
     write_chunk(services.store, ChunkKey(full_id(batch), "0123abcd", 0), None, [b"stray"])
-    (draft := tmp_path / DRAFTS / f"lensq-{'0' * 32}").write_text("stray")
-    os.utime(draft, (time.time() - 7200,) * 2)
+    (temp := tmp_path / TEMP_FOLDER / f"lensq-{'0' * 32}").write_text("stray")
+    os.utime(temp, (time.time() - 7200,) * 2)
     sweep(services)
     assert "stray" not in stored_text(tmp_path)
     assert BatchService(services).row(LOCAL_TENANT, batch.id, 0, 1)[0].custom_id == "a"

@@ -25,7 +25,7 @@ from lensq.infra.processes import Tethered
 
 MAX_SHARED = 128  # in one message; Linux passes at most 253 descriptors at a time
 _HEADER = struct.Struct("QH")  # a frame's bytes and descriptors
-_READ_BYTES = 2**18
+_READ_BYTES = 2**16  # malloc would map and unmap a larger buffer for every read
 # Portable builds of Python, such as conda's, lack `os.memfd_create` and these constants of Linux.
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2

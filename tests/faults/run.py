@@ -55,7 +55,7 @@ class Faults:
     def kill_engine(self):
         self._kill_child("engine_process.main")
 
-    def kill_preparer(self):
+    def kill_preprocessor(self):
         self._kill_child("preprocess.main")
 
     def kill_api(self):

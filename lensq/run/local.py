@@ -145,7 +145,7 @@ class _RunItem:
         if isinstance(given := self._given, Input):
             request, images, row = self._recipe.request(url=""), [given.read()], None
         elif given.problem:
-            raise JobError(given.problem.code, given.problem.message)
+            raise JobError.of(given.problem)
         else:
             request = given.request(self._recipe)
             images, row = self._fetcher.fetch(request), given

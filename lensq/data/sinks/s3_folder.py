@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pydantic import BaseModel
 
 from lensq.data.grants import Grants
+from lensq.data.sinks.base import ResultSink
 from lensq.data.streams import as_stream
 from lensq.infra.s3 import S3Object, S3Path, S3RefusalError
 from lensq.infra.store.base import StoreError
@@ -52,8 +53,8 @@ class OutputFolder(BaseModel):
         return S3Path.parse(self.folder + name + suffix)
 
 
-class S3FolderSink:
-    """A `ResultSink` that writes one object for each input. Every write is safe to repeat.
+class S3FolderSink(ResultSink):
+    """Writes one object for each input. Every write is safe to repeat.
 
     An answer that may not be written adds to `problems`. An outage raises `StoreError`.
     """

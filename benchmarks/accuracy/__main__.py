@@ -20,7 +20,7 @@ class Scores(NamedTuple):
     natural: float
     tuned: float  # of the prompt that did best on these very pictures
     bare: float  # with no hint
-    spelling: float  # between the best and the worst spelling of the labels
+    spelling: float  # between labels such as "cat" and labels such as "Cat."
 
 
 def measure(asker: Asker, task: Task, pictures: list[Picture]) -> Scores:
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     parser.add_argument("--detail", choices=["low", "auto"], default="low")
-    parser.add_argument("--pictures", type=int, default=24, help="for each task")
+    parser.add_argument("--pictures", type=int, default=16, help="for each task")
     parser.add_argument("--seed", type=int, default=1, help="the hints were chosen on seed 0")
     options = parser.parse_args()
     for model in options.models:

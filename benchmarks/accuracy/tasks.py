@@ -26,8 +26,7 @@ class LabelTask:
         return {"prompt": self.question.format(**facts), "labels": list(self.labels)}
 
     def respelled(self, facts: dict[str, str]) -> list[Call]:
-        spellings = [[f"{x.capitalize()}." for x in self.labels], [x.upper() for x in self.labels]]
-        return [self.natural(facts) | {"labels": labels} for labels in spellings]
+        return [self.natural(facts) | {"labels": [f"{x.capitalize()}." for x in self.labels]}]
 
     def tuned(self, facts: dict[str, str]) -> list[Call]:
         """The first is the bare question."""
@@ -36,7 +35,6 @@ class LabelTask:
             endings = [" Answer yes or no.", "\nAnswer Yes or No.", "\nGive a very brief answer."]
         else:
             endings = [
-                f" Answer with one of: {', '.join(self.labels)}.",
                 f" Is it {', '.join(most)} or {last}?",
                 "\nGive a very brief answer.",
             ]

@@ -18,15 +18,15 @@ from lensq.kernels.reference import Kernels
 
 @dataclass(frozen=True)
 class Chip:
-    flops: float  # of a large bfloat16 matmul
+    flops: float  # of a large matmul in the device's default dtype
     bandwidth: float  # bytes read and written by a large copy, each second
 
 
 def measure_chip(device: str) -> Chip:
     """The matmul is torch's or lensq's, whichever is faster."""
-    runtime = RuntimeConfig.choose(EngineOptions(device, "bfloat16"))
+    runtime = RuntimeConfig.choose(EngineOptions(device))
     side = 8192 if runtime.device.type == "cuda" else 1536
-    a, b = torch.randn(2, side, side, device=runtime.device, dtype=torch.bfloat16)
+    a, b = torch.randn(2, side, side, device=runtime.device, dtype=runtime.dtype)
     source, target = torch.ones(2, 32 * side**2, device=runtime.device, dtype=torch.uint8)
     matmuls = (Kernels().linear(b), runtime.kernels.linear(b))
     return Chip(

@@ -91,7 +91,7 @@ class Run:
 
 
 def _limit(model: str, jobs: list[Job], timing: Timing) -> float:
-    """In bfloat16, measured after each round, since a shared host's speed drifts."""
+    """Measured after each round, since a shared host's speed drifts."""
     from benchmarks.limit import least_seconds, measure_chip
     from lensq.engine.checkpoint import Checkpoint
     from lensq.engine.inputs.input_processor import InputProcessor

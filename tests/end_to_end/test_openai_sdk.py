@@ -299,7 +299,7 @@ def test_labels_and_described_fields_are_told_to_the_model_unless_format_hint_is
         return {"type": "json_schema", "json_schema": {"schema": model.model_json_schema()}}
 
     bare, fields = told(""), schema_hint(Bill.model_json_schema()).text
-    assert prompt(labels=["cat", "dog"]) == told(label_hint(("cat", "dog"))) != bare
+    assert prompt(labels=["cat", "dog"]) == told(label_hint(("cat", "dog")).text) != bare
     assert prompt(response_format=form(Bill)) == told(fields) != bare
     assert prompt(labels=["cat", "dog"], format_hint=False) == bare
     assert prompt(response_format=form(Bill), format_hint=False) == bare

@@ -5,6 +5,7 @@ import torch
 
 from benchmarks.peer import Peer
 from lensq.engine.request import Sampling
+from lensq.kernels.cpu.simd import HAS_BFLOAT16
 from tests.support.engine_driver import Driver, seen
 from tests.support.oracles import oracle
 from tests.support.samples import TOKENS, Picture, ask, assert_same, for_engine, reference
@@ -75,6 +76,7 @@ def test_an_answer_ends_where_the_model_ends_it(real, driver):
     assert (answer.logprobs) is None
 
 
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="this chip emulates bfloat16, at minutes an image")
 def test_bfloat16_is_no_further_from_float32_than_transformers_is(real):
     driver, theirs = Driver(real, dtype="bfloat16"), Peer(real, torch.bfloat16)
     everything = Sampling(max_tokens=1, top_logprobs=49280)

@@ -127,7 +127,7 @@ def test_no_crop_is_larger_than_the_one_that_memory_is_reserved_for(
 ):
     family = family_of(Checkpoint(models(name)) if name in TINY else published(name, folder))
     crops = family.image_processor.preprocess(
-        ImagePart(Image.new("RGB", (width, max(height, width // 200 + 1, 13))))
+        ImagePart(Image.new("RGB", (width, min(max(height, width // 200 + 1, 13), 200 * width))))
     ).crops
     assert (
         max(crop.pixels.size for crop in crops) <= family.image_processor.largest_crop().pixels.size

@@ -189,8 +189,8 @@ def _multiply(
 
     outputs = row_words * WORD_COLUMNS
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    adds_bias = (biased != 0) & (split == 0)
-    total += tl.load(bias + columns, (columns < outputs) & adds_bias, other=0.0).to(tl.float32)
+    bias_columns = tl.where(split == 0, biased * outputs, 0)
+    total += tl.load(bias + columns, columns < bias_columns, other=0.0).to(tl.float32)
     inside = (rows < tokens) & (columns < outputs)
     if tl.num_programs(2) == 1:
         tl.store(y + rows * outputs + columns, total, inside)

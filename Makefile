@@ -1,15 +1,19 @@
 PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint check-deploy install redis
+.PHONY: demo test test-all lint check-deploy install redis
 
 demo: install
 	$(BIN)/python -m examples.demo $(ARGS)
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(MAKE) check-deploy & $(PYTEST) -m slow $(ARGS); tests=$$?; wait $$! && exit $$tests
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -19,6 +19,8 @@ from lensq.engine.models.family import family_of
 from lensq.kernels.cpu.backend import CpuKernels
 from tests.support.samples import Picture, ask, for_engine
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_gpu_command_runs_to_its_end_on_a_cpu(monkeypatch, capsys):
     monkeypatch.setattr(gpu_checks, "CROWD", 20)

@@ -1,9 +1,12 @@
 """Requests made up from our own OpenAPI document. No worker or task takes them further."""
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = 12  # of each operation and mode
 

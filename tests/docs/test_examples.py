@@ -17,6 +17,8 @@ from tests.support.http_mock import SECRET
 from tests.support.instant import instant_env
 from tests.support.samples import Picture, ask, encoded, for_api
 
+pytestmark = pytest.mark.slow
+
 DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 HOW_TOS = [f"how-to/{path.name}" for path in sorted((DOCS / "how-to").iterdir())]

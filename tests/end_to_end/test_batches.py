@@ -18,6 +18,8 @@ from tests.support.http_mock import SECRET, MockServer, Reply
 from tests.support.samples import TOKENS, Picture, ask, data_url, encoded, expected_text, for_api
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 PICTURES = [Picture(40 + n, 30, n, "low") for n in range(3)]
 RECIPE = {"prompt": "Hi", "detail": "low", "max_tokens": TOKENS}
 TWO_PAGES = tiff_of(*(picture.image() for picture in PICTURES[:2]))

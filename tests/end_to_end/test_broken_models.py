@@ -10,6 +10,8 @@ from tests.support.broken_checkpoints import remove_vocabulary, write_template
 from tests.support.commands import lensq
 from tests.support.samples import Picture
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("command", "damage", "cause"),

@@ -30,6 +30,8 @@ from tests.support.samples import (
     reference,
 )
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"max_tokens": TOKENS, "logprobs": True, "top_logprobs": 5}
 EXTRAS = {"ignore_eos": True, "return_token_ids": True}
 TENANTS = {

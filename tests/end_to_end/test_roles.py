@@ -17,6 +17,8 @@ from tests.support.commands import Command, lensq
 from tests.support.samples import TOKENS, Picture, ask, for_api, reference
 from tests.support.waiting import alive, eventually
 
+pytestmark = pytest.mark.slow
+
 CONVERSATIONS = [ask(Picture(60, 60, seed, "low"), "Hi") for seed in range(3)]
 
 

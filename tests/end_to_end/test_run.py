@@ -18,6 +18,8 @@ from tests.support.instant import instant_env
 from tests.support.samples import TOKENS, Picture, ask, data_url, expected_text, for_api
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def options(tiny, tmp_path):
@@ -188,3 +190,13 @@ def test_only_the_workers_children_load_torch():
     modules += ", lensq.service.tasks.runner"
     script = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_a_preprocessor_loads_a_model_without_torch(tiny):
+    script = f"""
+import sys
+from lensq.workers.preprocess.main import LocalCheckpoint, load
+load(LocalCheckpoint("tiny", {tiny!r}, None))
+print([name for name in sys.modules if name.startswith("torch.")])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

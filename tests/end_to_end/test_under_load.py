@@ -17,6 +17,8 @@ from tests.support.http_mock import SECRET, MockServer, Reply
 from tests.support.samples import Picture
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def receivers():

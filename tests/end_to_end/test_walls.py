@@ -16,6 +16,8 @@ from tests.support.http_mock import SECRET, MockServer, Reply
 from tests.support.samples import data_url, encoded
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MORE_MEMORY = 600 * 2**20
 
 

@@ -39,6 +39,8 @@ from tests.support.samples import (
     reference,
 )
 
+pytestmark = pytest.mark.slow
+
 each_family = pytest.mark.parametrize("name", TINY)
 TILE = TINY["smolvlm"].config["vision_config"]["image_size"]
 

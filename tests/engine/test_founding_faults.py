@@ -11,6 +11,8 @@ from tests.support.founding_faults import (
 )
 from tests.support.samples import TOKENS, Picture, ask, assert_same, reference
 
+pytestmark = pytest.mark.slow
+
 CONVERSATION = ask("Look:", Picture(250, 150), "What is it?")
 
 

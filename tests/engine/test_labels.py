@@ -16,6 +16,8 @@ from tests.support.oracles import oracle
 from tests.support.samples import Picture, ask, for_engine
 from tests.support.scripted import ScriptedDriver
 
+pytestmark = pytest.mark.slow
+
 QUESTION = ask(Picture(60, 40, detail="low"), "What is in the picture?")
 # Some share a first token, some begin another, and one is a control token's name.
 LABELS = ("image", "image in", "image in detail", "in", "is", "You", "é猫", "<image>", "x")

@@ -10,6 +10,8 @@ from benchmarks.accuracy.pictures import invoice, paint
 from benchmarks.accuracy.tasks import TASKS
 from examples.photos import photo_paths
 
+pytestmark = pytest.mark.slow
+
 ASTRONAUT, CAT, COFFEE, ROCKET, _ = (path.read_bytes() for path in photo_paths())
 
 

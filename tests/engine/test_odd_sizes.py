@@ -9,6 +9,8 @@ from tests.support.engine_driver import GREEDY, seen
 from tests.support.families import CONVERSATION, driver_for, thinnest
 from tests.support.samples import Picture, ask, assert_same, reference
 
+pytestmark = pytest.mark.slow
+
 ODD = [(1, 1), (499, 1), (199, 1), (257, 27), (305, 30), (31, 639), (690, 15420)]
 
 

@@ -25,7 +25,7 @@ from lensq.kernels.reference import Kernels
 from tests.support.samples import Picture, ask, for_engine
 
 ROOT = os.environ.get("CHECKPOINTS")
-pytestmark = pytest.mark.skipif(not ROOT, reason="CHECKPOINTS is not set")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ROOT, reason="CHECKPOINTS is not set")]
 
 INDEX = "model.safetensors.index.json"
 LANDSCAPE, PORTRAIT = Picture(640, 480), Picture(200, 600)

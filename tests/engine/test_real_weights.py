@@ -10,6 +10,8 @@ from tests.support.engine_driver import Driver, seen
 from tests.support.oracles import oracle
 from tests.support.samples import TOKENS, Picture, ask, assert_same, for_engine, reference
 
+pytestmark = pytest.mark.slow
+
 ONE_TILE = ask(Picture(640, 480, detail="low"), "What is in this image?")
 TILED = ask("Read this:  12 + 30\n", Picture(900, 200), "and say what it shows.")
 HISTORY = (

@@ -15,6 +15,8 @@ from lensq.engine.request import ImagePart, Message, Request, Sampling
 from tests.support.engine_driver import Driver
 from tests.support.oracles import oracle
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = sorted(Path(os.environ["RECORDINGS"]).glob("*/")) if "RECORDINGS" in os.environ else []
 CASES = {
     f"{folder.name} {case['name']}": (folder, case)

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.faults.run import FAULTS, run
+
+pytestmark = pytest.mark.slow
 
 
 def test_nothing_is_lost_doubled_or_changed_under_one_fault_of_each_kind():

@@ -309,6 +309,7 @@ def test_forced_tokens_save_steps_and_change_no_token(driver):
         assert cut.finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_real_weights_meet_every_schema_in_fifty_sampled_runs_and_name_the_cat(real):
     several = [
         record(animal=SHORT, outdoors={"type": "boolean"}),
@@ -321,7 +322,7 @@ def test_real_weights_meet_every_schema_in_fifty_sampled_runs_and_name_the_cat(r
     grammars = Grammars(driver.engine.vocabulary)
 
     def prompt(question):
-        return driver.prompter.build([Message("user", [ImagePart(photo, "low"), question])])
+        return driver.input_processor.build([Message("user", [ImagePart(photo, "low"), question])])
 
     labels = ("Dog.", "Cat.", "Cattle egret.")
     driver.engine.add(Request("labels", prompt("Which animal is this?"), labels=labels))

@@ -14,6 +14,8 @@ from lensq.kernels.cpu.backend import CpuKernels
 from lensq.kernels.layout import Segments
 from lensq.kernels.reference import Kernels
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 TUNED = Shapes(width=96, inner=208, tower_width=144)
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -14,6 +14,8 @@ pytest.importorskip("triton")
 
 from lensq.kernels import triton as triton_kernels
 
+pytestmark = pytest.mark.slow
+
 # The most shared memory that one program may have: A100; L4 and L40S; H100.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 # The two 16-bit types launch the same tiles, and so does float32 on every chip. So each set of

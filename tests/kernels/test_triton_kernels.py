@@ -22,6 +22,8 @@ from lensq.kernels.triton.decode_attention import MOST_SPLITS, count_splits
 from lensq.kernels.triton.tiles import AWQ_ROWS, Chip
 from tests.kernels.triton_compile import Misaligned
 
+pytestmark = pytest.mark.slow
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter cannot multiply bfloat16.
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * (DEVICE.type == "cuda")

@@ -11,7 +11,10 @@ from tests.support.documents import pdf_of
 from tests.support.samples import Picture
 from tests.support.service import FLAG, IDLE
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH"),
+]
 expect.set_options(timeout=60_000)
 
 MARKUP = "<b id=x>bold &amp;"

@@ -15,6 +15,8 @@ from tests.support.documents import pdf_of
 from tests.support.samples import Picture, ask, encoded, for_api
 from tests.support.service import GRANTED, IDLE
 
+pytestmark = pytest.mark.slow
+
 WIDE, TALL = Picture(200, 100), Picture(50, 100)
 
 

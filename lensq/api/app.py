@@ -52,7 +52,7 @@ class Server(uvicorn.Server):
 
 
 def _describe_bodies(app: FastAPI) -> None:
-    """`inputs` reads request bodies itself, so FastAPI does not know their shape."""
+    """`dependencies.py` reads request bodies itself, so FastAPI does not know their shape."""
     document = app.openapi()  # FastAPI keeps and serves this very object
     bodies: list[tuple[str, type[BaseModel], str]] = [
         ("/v1/jobs", ChatRequest, "application/json"),

@@ -25,10 +25,7 @@ def recover(services: Services) -> None:
         for full_id in sorted(due.union(services.queue.unknown(list(page))), key=page.__getitem__):
             with skipping_unreadable(full_id):
                 JobService(services).resume(full_id)
-    for page in map(
-        dict,
-        batched(full_ids_in(services.store, webhooks.DUE, webhooks.SUBJECT_ID), PAGE, strict=False),
-    ):
+    for page in pages_of(full_ids_in(services.store, webhooks.DUE, webhooks.SUBJECT_ID)):
         for full_id in services.task_queue.unknown("notify", list(page)):
             with skipping_unreadable(full_id):
                 services.webhooks.resume(full_id)

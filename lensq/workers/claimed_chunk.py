@@ -52,7 +52,7 @@ class ClaimedChunk:
                 await self.pipeline.feed(items, rows)
                 self.all_started.set()
         except BaseException:
-            await asyncio.shield(self.pipeline.write(lambda: self._write_if_open(chunk)))
+            await asyncio.shield(self.pipeline.write(lambda: self._try_to_write(chunk)))
             raise
         finally:
             writer.cancel()
@@ -63,26 +63,30 @@ class ClaimedChunk:
         while True:
             await asyncio.sleep(SEGMENT_SECONDS)
             if self._written < len(self.results):
-                await self.pipeline.write(lambda: self._write_if_open(chunk))
+                await self.pipeline.write(lambda: self._try_to_write(chunk))
 
     def _load(self) -> Chunk | None:
-        chunk = Chunk.load(self._services.store, self.key)
+        chunk = Chunk.load(self._services.store, self.key) if self._is_open() else None
         self._tell(chunk)  # one chunk fewer is waiting
         return chunk
 
-    def _write_if_open(self, chunk: Chunk) -> None:
+    def _try_to_write(self, chunk: Chunk) -> None:
         try:
-            if isinstance(self._records.state(self.key.batch), BatchHeader):
-                self._write(chunk)
+            self._write(chunk)
         except StoreError as error:
             log.warning("rows of %s are not written yet: %s", self.key.full_id, error)
 
+    def _is_open(self) -> bool:
+        return isinstance(self._records.state(self.key.batch), BatchHeader)
+
     def _write(self, chunk: Chunk) -> None:
+        if not self._is_open():  # answers must not outlive a batch that was deleted
+            return self._tell(None)
         with self._writing:
             results = self.results[self._written :]
             chunk.commit(results)
             self._written += len(results)
-        self._tell(chunk)
+        return self._tell(chunk)
 
     def _tell(self, chunk: Chunk | None) -> None:
         with redis_may_fail():

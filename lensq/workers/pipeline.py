@@ -19,7 +19,7 @@ from typing import IO, Protocol
 from lensq.engine.request import Delta, RequestError
 from lensq.grammar import trial
 from lensq.infra.processes import raise_open_file_limit
-from lensq.infra.store.base import BusyError, StoreError
+from lensq.infra.store.base import StoreError
 from lensq.media.sniff import may_have_pages
 from lensq.media.source import DocumentPage, ImageSource
 from lensq.protocol.answer_line import Outcome, require_whole_json
@@ -189,9 +189,9 @@ class Pipeline:
     async def _try_schema(self, schema: bytes) -> None:
         try:
             fault = await asyncio.shield(self._trial_of(schema))
-        except BusyError as error:
+        except Exception as error:
             self._trial_of.cache_clear()  # there was no verdict, so the next row tries again
-            raise JobError("engine_error", str(error)) from None
+            raise JobError("engine_error", f"the schema could not be tried: {error}") from error
         if fault:
             raise JobError("invalid_schema", fault)
 

@@ -18,6 +18,8 @@ from tests.support.instant import instant_env
 from tests.support.samples import Picture
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 OLD, NEW = "", "5000"  # the worker's max_pixels, which is part of its fingerprint
 
 

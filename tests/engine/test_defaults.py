@@ -62,6 +62,7 @@ def test_a_senseless_published_setting_is_refused_at_start(tiny, tmp_path):
         Driver(published_with(tiny, tmp_path, repetition_penalty=0))
 
 
+@pytest.mark.slow
 def test_an_answer_may_have_8192_tokens_and_holds_only_the_blocks_it_fills(tiny, tmp_path):
     def lengthen(config):
         config["text_config"]["max_position_embeddings"] = 10_000

@@ -48,6 +48,7 @@ def test_the_padded_buffers_that_graphs_replay_give_the_same_answers(tiny):
     assert_same(driver.alone(PICTURES[0]), reference(tiny, PICTURES[0]))
 
 
+@pytest.mark.slow
 def test_rows_that_share_an_instruction_are_grouped_in_padded_graphs(tiny, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(engine, "check_for", lambda *_: {})  # slow in the interpreter

@@ -36,7 +36,7 @@ def history(sequence):
 class Simulation:
     def __init__(self, blocks, step_tokens, step_sequences, overlap):
         self.scheduler = Scheduler(BlockPool(blocks), step_tokens, step_sequences, 0.4 * overlap)
-        self.overlap, self.step = overlap, []
+        self.overlap, self.unread = overlap, []
         self.limits = step_tokens, step_sequences
         self.slots = {}
         self.open = {}  # each sequence's final length
@@ -52,7 +52,7 @@ class Simulation:
 
     def step(self, fails=False):
         plan = self.scheduler.plan()
-        assert plan or self.step or not self.open, "a step with work pending makes progress"
+        assert plan or self.unread or not self.open, "a step with work pending makes progress"
         assert sum(scheduled.length for scheduled in plan) <= self.limits[0]
         assert len(plan) <= self.limits[1]
         assert len(plan) <= 1 or not any(scheduled.sequence.alone for scheduled in plan)
@@ -70,8 +70,8 @@ class Simulation:
             read = [self.slots[self.slot(scheduled.sequence, n)] for n in range(scheduled.end)]
             assert read == history(scheduled.sequence)[: scheduled.end]
         self.collect()
-        self.step = [x.sequence for x in plan if x.sequence in self.open and x.sequence.caught_up]
-        for row, sequence in enumerate(self.step):
+        self.unread = [x.sequence for x in plan if x.sequence in self.open and x.sequence.caught_up]
+        for row, sequence in enumerate(self.unread):
             # Bulk rows stand for those that wait for each token, as labels do.
             goes_on = sequence.length + 1 < self.open[sequence] and not sequence.request.bulk
             sequence.pending = row if goes_on else None
@@ -79,8 +79,8 @@ class Simulation:
             self.collect()
 
     def collect(self):
-        while self.step:
-            if (sequence := self.step.pop()) in self.open:
+        while self.unread:
+            if (sequence := self.unread.pop()) in self.open:
                 sequence.pending = None
                 sequence.token_ids.append(7)
                 if len(sequence.token_ids) == self.open[sequence]:

@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -100,7 +99,7 @@ class Faults:
         with suppress(psutil.Error):
             worker = self.service.roles[self._chance.choice(WORKERS)]
             for child in psutil.Process(worker.pid).children():
-                if child.cmdline()[-1].endswith(name):
+                if " ".join(child.cmdline()).endswith(name):
                     child.kill()
 
 
@@ -153,9 +152,14 @@ def run(seed, rows, faults, kinds=FAULTS, broken="nothing", pause=0.7, patience=
                 traffic.over.set()
         for caller in callers:
             caller.result()
-        left_open = partial(_left_open, folder / "store", harm.redis_url)
-        _wait_for(lambda: harm._restart_ended() or not left_open(), patience)
-        found = list(broken_promises(traffic, events, left_open()))
+        # A late task may reopen a webhook for a moment, so the verdict uses the same sample.
+        deadline = time.monotonic() + patience
+        while (
+            left := _left_open(folder / "store", harm.redis_url)
+        ) and time.monotonic() < deadline:
+            harm._restart_ended()
+            time.sleep(0.2)
+        found = list(broken_promises(traffic, events, left))
     history = traffic.history
     done = {"jobs": len(history.jobs), "deleted": len(history.deleted), "webhooks": len(events)}
     done |= {"batches": len(history.batches), "rows": sum(history.batches.values())}

@@ -94,6 +94,7 @@ def accepts(driver, schema, text):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TINY if name != "awq"])
 def test_every_family_meets_a_schema_and_ends_on_its_closing_brace(models, name):
     driver = Driver(models(name))

@@ -21,7 +21,9 @@ def seaweed(tmp_path_factory):
         yield client
 
 
-@pytest.fixture(params=["folder", "s3 prefix", "s3 bucket", "seaweed"])
+@pytest.fixture(
+    params=["folder", "s3 prefix", "s3 bucket", pytest.param("seaweed", marks=pytest.mark.slow)]
+)
 def store(request, tmp_path, monkeypatch):
     if request.param == "folder":
         return FolderStore(tmp_path / "store")

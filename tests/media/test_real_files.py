@@ -21,6 +21,7 @@ TOOLS = ("magick", "gs")
 LEEWAY = {".avif": (32, 1.5), ".pdf": (64, 3)}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason="needs ImageMagick 7 and gs")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
 def test_a_real_file_gives_the_pixels_of_a_clean_png_for_each_page(path, tmp_path):

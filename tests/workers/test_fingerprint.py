@@ -34,6 +34,7 @@ def test_a_file_in_the_hubs_cache_counts_as_its_copy_in_a_folder(tmp_path):
     assert digest_of_files([link]) == digest_of_files([tmp_path / shutil.copy(link, tmp_path)])
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_model_has_its_fingerprint_and_a_worker_ends_if_its_weights_change(
     tiny, tmp_path
 ):

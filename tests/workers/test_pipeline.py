@@ -7,13 +7,18 @@ from pathlib import Path
 import pytest
 
 from benchmarks import instant
+from lensq.grammar import trial
+from lensq.infra.settings import LOCAL_TENANT
 from lensq.infra.store.base import StoreError
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError
+from lensq.service.batches.service import BatchService
 from lensq.workers import child
 from lensq.workers import pipeline as pipeline_module
+from lensq.workers.claimed_chunk import ClaimedChunk
 from lensq.workers.model_choice import ModelChoice
 from lensq.workers.pipeline import Row, open_pipeline
+from tests.support import batch_driver
 from tests.support.schema_trials import FRAGILE_COMPILER, fresh_trials
 from tests.support.waiting import eventually
 
@@ -147,3 +152,44 @@ def test_a_low_limit_on_open_files_admits_fewer_rows(monkeypatch):
             return await pipeline.bulk_room()
 
     assert asyncio.run(scenario()) == 10
+
+
+def test_a_sandbox_that_fails_to_start_once_does_not_condemn_the_schema(monkeypatch):
+    ask, failures = trial._sandboxes.ask, [BlockingIOError("no more processes")]
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return ask(*arguments)
+
+    monkeypatch.setattr(trial._sandboxes, "ask", flaky)
+    first, second = TextRow(title="unlucky"), TextRow(title="unlucky")
+
+    async def scenario():
+        async with open_pipeline(ModelChoice("instant")) as pipeline:
+            for item in (first, second):
+                await pipeline.start(item)
+
+    asyncio.run(scenario())
+    assert "no more processes" in first.outcome.message
+    assert second.outcome.object == "chat.completion"
+
+
+def test_a_chunk_of_a_batch_that_has_ended_is_dropped_unanswered(tmp_path, redis_url, monkeypatch):
+    monkeypatch.setattr("lensq.service.batches.advancing.STOP_SECONDS", 0)
+    services = batch_driver.connect(tmp_path, redis_url)
+    batch = batch_driver.submit(services, batch_driver.jsonl([batch_driver.row(1)]))
+    batch_driver.run_tasks(services)
+    [(full_id, _)] = batch_driver.claim(services)
+    BatchService(services).cancel(LOCAL_TENANT, batch.id)
+    batch_driver.run_tasks(services)
+    assert batch_driver.view(services, batch).status == "cancelled"
+    services.queue.add("m", full_id, "batches")  # as if the task had died before it dequeued it
+
+    async def scenario():
+        async with open_pipeline(ModelChoice("instant")) as pipeline:
+            await (chunk := ClaimedChunk(services, full_id, pipeline)).start()
+            return chunk.results
+
+    assert asyncio.run(scenario()) == []
+    assert services.queue.unknown([full_id]) == [full_id]

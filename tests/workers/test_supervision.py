@@ -156,6 +156,7 @@ class PictureJob:
         self.outcome = outcome
 
 
+@pytest.mark.slow
 def test_the_real_pipeline_survives_killed_children_and_drops_cancelled_rows(tiny):
     rows = [PictureJob(Picture(60, 60, seed, "low"), 300) for seed in range(4)]
 

@@ -8,7 +8,7 @@ import { badge, isOpen, progress, titleOf, waits } from "./standing.js";
 export function batchView(id, signal) {
   const [head, actions, standing] = [h("h1"), h("div.actions"), h("div")];
   const [tabs, shown] = [h("div.tabs"), h("div")];
-  const halves = { output: new Rows(id, "output", signal), errors: new Rows(id, "errors", signal) };
+  const lists = { output: new Rows(id, "output", signal), errors: new Rows(id, "errors", signal) };
   let batch, chosen;
 
   async function cancel() {
@@ -21,13 +21,13 @@ export function batchView(id, signal) {
     location.hash = `#/${(await create(`batches/${id}/retry`, {}, signal)).id}`;
   }
 
-  function tab(half, words) {
+  function tab(kind, words) {
     const element = h("button", { type: "button" });
-    element.onclick = () => ((chosen = half), draw().catch(complain));
+    element.onclick = () => ((chosen = kind), draw().catch(complain));
     tabs.append(element);
     return (counts, current) => {
-      element.ariaPressed = half === current;
-      redraw(element, counts[half], () => [`${words} `, h("span.count", number(counts[half]))]);
+      element.ariaPressed = kind === current;
+      redraw(element, counts[kind], () => [`${words} `, h("span.count", number(counts[kind]))]);
     };
   }
   const drawTabs = [tab("output", "Answered"), tab("errors", "Failed")];
@@ -35,17 +35,17 @@ export function batchView(id, signal) {
   async function draw() {
     const { completed, failed } = batch.request_counts;
     const counts = { output: completed, errors: failed };
-    const half = chosen ?? (failed && !completed && !isOpen(batch) ? "errors" : "output");
+    const kind = chosen ?? (failed && !completed && !isOpen(batch) ? "errors" : "output");
     redraw(head, [batch.status, waits(batch)], () => [h("span", titleOf(batch)), badge(batch)]);
     redraw(actions, batch.status, () => [
       isOpen(batch) && batch.status !== "cancelling" && button("", "Cancel", cancel),
       !isOpen(batch) && failed > 0 && button("", "Retry failed rows", retry),
     ]);
     redraw(standing, batch, () => [progress(batch), notes(batch)]);
-    drawTabs.forEach((each) => each(counts, half));
-    if (shown.firstChild !== halves[half].element) fill(shown, halves[half].element);
+    drawTabs.forEach((each) => each(counts, kind));
+    if (shown.firstChild !== lists[kind].element) fill(shown, lists[kind].element);
     view.hidden = false;
-    await halves[half].update(counts[half], isOpen(batch));
+    await lists[kind].update(counts[kind], isOpen(batch));
   }
 
   const view = h("div", { hidden: true },

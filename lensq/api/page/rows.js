@@ -9,8 +9,8 @@ const MOST_PARTS = 64;
 const LOADS_AT_ONCE = 3; // so that polling keeps some of the browser's six connections
 
 export class Rows {
-  constructor(id, half, signal) {
-    Object.assign(this, { id, half, signal, cursor: 0, wanted: SCREENFUL, unshown: [] });
+  constructor(id, kind, signal) {
+    Object.assign(this, { id, kind, signal, cursor: 0, wanted: SCREENFUL, unshown: [] });
     [this.grid, this.foot] = [h("div.rows"), h("div.pager")];
     this.element = h("div", this.grid, this.foot);
     this.turn = Promise.resolve();
@@ -34,7 +34,7 @@ export class Rows {
       this.grid.append(...lines.map((line) => this.card(JSON.parse(line))));
     }
     this.more = () => this.update(total, isOpen);
-    const none = this.half === "output" ? "No answers" : "No failed rows";
+    const none = this.kind === "output" ? "No answers" : "No failed rows";
     redraw(this.foot, [shown() < total && shown(), !total, isOpen], () => [
       !total && h("p.muted", `${none}${isOpen ? " yet" : ""}.`),
       shown() < total && button("", `Show more than ${number(shown())}`, () => {
@@ -45,7 +45,7 @@ export class Rows {
   }
 
   async read(parts) {
-    const path = `batches/${this.id}/${this.half}?after=${this.cursor}&parts=${parts}`;
+    const path = `batches/${this.id}/${this.kind}?after=${this.cursor}&parts=${parts}`;
     const response = await call(path, { signal: this.signal });
     this.unshown = (await response.text()).split("\n").filter(Boolean);
     this.cursor = response.headers.get("Lensq-Next");

@@ -30,9 +30,7 @@ class ScheduledSequence(NamedTuple):
         return self.end - self.start
 
 
-SchedulerOutput = list[
-    ScheduledSequence
-]  # shortest first, so scheduled sequences of one token lead
+SchedulerOutput = list[ScheduledSequence]  # shortest first, so that decodes lead
 
 
 class WaitingQueue:

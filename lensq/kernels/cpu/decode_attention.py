@@ -61,8 +61,8 @@ def _score(
         if n >= 0:
             _fetch(values, table[n], head)
             for query in range(len(queries)):
-                matmuls = dot_rows(keys[table[n], head], queries[query])
-                store(scores, (query, n * BLOCK_TOKENS), matmuls)
+                dots = dot_rows(keys[table[n], head], queries[query])
+                store(scores, (query, n * BLOCK_TOKENS), dots)
 
 
 @inlined

@@ -1,7 +1,7 @@
 """The bfloat16 matmul in 16-bit integers, with a third fewer multiplications.
 
 By Winograd's identity, a*x + b*y = (a + y) * (b + x) - a*b - x*y, and the last two terms each
-belong to one operand. Taking two matmuls in three that way keeps the chip's adders as busy as its
+belong to one operand. Taking two products in three that way keeps the chip's adders as busy as its
 multipliers. In integers it is exact, even where a sum wraps around.
 
 A row is cut into chunks, and each chunk counts in its own unit, a power of two. So a bfloat16 of
@@ -38,7 +38,7 @@ MOST_ROWS = 32 * ROWS
 THIRD = 128  # values; the weights of a chunk of three fill half the first-level cache
 CHUNK = 3 * THIRD
 PEAK = 2**14 - 1  # units; two values add up within 16 bits
-NORM = 46_000  # units; the matmul of two chunks is within 32 bits
+NORM = 46_000  # units; the dot product of two chunks is within 32 bits
 LEAST_UNIT = 2.0**-60
 
 

@@ -1,4 +1,4 @@
-"""The register-sized matrix matmuls that the other kernels are built from.
+"""The register-sized matmuls that the other kernels are built from.
 
 Operands are 32-bit words, which the chip multiplies in one instruction: a float32, an int32 of two
 bfloat16, or a uint32 of four bytes (unsigned on the left, signed on the right).
@@ -84,7 +84,7 @@ def _multiply_rows(
 
 @intrinsic
 def dot_rows(_: Any, rows: Any, other: Any) -> Any:
-    """The matmuls of `LANES` rows with one other, whose length is a multiple of `LANES`."""
+    """The dot products of `LANES` rows with one other, whose length is a multiple of `LANES`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lefts, rights = (locator(context, builder, signature, values, n) for n in range(2))

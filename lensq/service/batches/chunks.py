@@ -90,7 +90,7 @@ class Chunk:
 
     @classmethod
     def load(cls, store: Store, key: ChunkKey, segments: int | None = None) -> Self | None:
-        """As of that many segments, or all. None if its batch has ended or was deleted."""
+        """As of that many segments, or all. None if its rows were deleted."""
         if (record := store.get(key.rows)) is None:
             return None
         chunk = cls(store, key, record)

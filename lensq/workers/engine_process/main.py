@@ -1,8 +1,10 @@
 """The engine process. One thread receives commands, one compiles schemas, and one runs steps."""
 
+import os
 import queue
 import threading
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +64,12 @@ class _Uncompiled(NamedTuple):
     schema: bytes
 
 
+def _exit_after(failure: threading.ExceptHookArgs) -> None:
+    """Without either thread, the engine would look healthy and answer nothing."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
 class _Inbox:
     """Unpacks prompts and compiles schemas on its own threads, so that no step waits for that."""
 
@@ -69,6 +77,7 @@ class _Inbox:
         self._parent, self._vocabulary, self._grammars = parent, vocabulary, Grammars(vocabulary)
         self._ready = queue.SimpleQueue[_Runnable | CancelRequest | Failure]()
         self._uncompiled = queue.SimpleQueue[_Uncompiled | CancelRequest]()
+        threading.excepthook = _exit_after
         threading.Thread(target=self._keep_receiving, daemon=True).start()
         threading.stack_size(COMPILER_STACK_BYTES)
         threading.Thread(target=self._keep_compiling, daemon=True).start()
@@ -96,9 +105,7 @@ class _Inbox:
 
     def _route(self, commands: list[EngineCommand]) -> None:
         for command in commands:
-            if isinstance(
-                command, CancelRequest
-            ):  # in both queues, as its request may be in either
+            if isinstance(command, CancelRequest):  # its request may be in either queue
                 self._uncompiled.put(command)
                 self._ready.put(command)
                 continue

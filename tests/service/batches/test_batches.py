@@ -205,6 +205,7 @@ def test_a_document_counts_a_row_for_each_page_and_only_its_failed_pages_are_ret
     assert [x.pages for _, chunk in claim(services) for x in chunk.rows] == [[1, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "unanswered"])
 def test_a_failure_at_any_step_leaves_one_result_for_each_row_and_changes_none(
     tmp_path, redis_url, how
@@ -274,6 +275,7 @@ def test_deleting_a_batchs_files_removes_its_copies_of_them(services, tmp_path, 
         BatchService(services).retry(LOCAL_TENANT, batch.id, Call())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "unanswered"])
 @pytest.mark.parametrize("removal", ["file", "file first", "cancelled", "batch", "retention"])
 def test_the_rows_of_an_attempt_at_planning_that_was_cut_off_go_with_the_rest(

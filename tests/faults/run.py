@@ -153,10 +153,8 @@ def run(seed, rows, faults, kinds=FAULTS, broken="nothing", pause=0.7, patience=
         for caller in callers:
             caller.result()
         # A late task may reopen a webhook for a moment, so the verdict uses the same sample.
-        deadline = time.monotonic() + patience
-        while (
-            left := _left_open(folder / "store", harm.redis_url)
-        ) and time.monotonic() < deadline:
+        deadline, store = time.monotonic() + patience, folder / "store"
+        while (left := _left_open(store, harm.redis_url)) and time.monotonic() < deadline:
             harm._restart_ended()
             time.sleep(0.2)
         found = list(broken_promises(traffic, events, left))

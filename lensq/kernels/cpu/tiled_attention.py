@@ -1,7 +1,7 @@
 """Attention for many queries at once, in the tower and in prefill.
 
 A tile is `WIDE` queries, one to a lane, so the softmax never crosses lanes. Everything moves as
-the words of `microkernels`. Weights are relative to some earlier score of their query. That need not
+packed words. Weights are relative to some earlier score of their query. That need not
 be the highest, since floats have range to spare, so it is raised only when a weight grows large.
 """
 

@@ -165,7 +165,7 @@ def _store_part(
     tl.store(partials + HEAD, log_total, present)
 
 
-@triton.jit(do_not_specialize=["groups", "tables", "table_width", "cache_blocks", "parts"])
+@triton.jit(do_not_specialize=["shared_prefixes", "tables", "table_width", "cache_blocks", "parts"])
 def _prefix(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -206,7 +206,14 @@ def _prefix(
 
 
 @triton.jit(
-    do_not_specialize=["groups", "tables", "table_width", "cache_blocks", "parts", "contexts"]
+    do_not_specialize=[
+        "shared_prefixes",
+        "tables",
+        "table_width",
+        "cache_blocks",
+        "parts",
+        "contexts",
+    ]
 )
 def _decode(
     queries: tl.tensor,
@@ -249,7 +256,7 @@ def _decode(
         _store_part(scratch, heads * parts + split, result, log_total, rows < GROUP, HEAD)
 
 
-@triton.jit(do_not_specialize=["contexts", "groups", "splits", "parts"])
+@triton.jit(do_not_specialize=["contexts", "shared_prefixes", "splits", "parts"])
 def _merge(
     scratch: tl.tensor,
     attended: tl.tensor,

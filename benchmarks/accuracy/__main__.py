@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     parser.add_argument("--detail", choices=["low", "auto"], default="low")
     parser.add_argument("--pictures", type=int, default=16, help="for each task")
-    parser.add_argument("--seed", type=int, default=1, help="the hints were chosen on seed 0")
+    parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     for model in options.models:
         print(model, ROW.format("", *Scores._fields), sep="\n")

@@ -32,7 +32,7 @@ class LabelTask:
         """The first is the bare question."""
         *most, last = self.labels
         if self.kind == "yes/no":
-            endings = [" Answer yes or no.", "\nAnswer Yes or No.", "\nGive a very brief answer."]
+            endings = ["\nAnswer yes or no.", " Answer Yes or No.", "\nGive a very brief answer."]
         else:
             endings = [
                 f" Is it {', '.join(most)} or {last}?",

@@ -29,7 +29,7 @@ _WORD = re.compile(r"\w+")
 
 class LabelHint(NamedTuple):
     text: str = ""
-    lists: bool = False  # whether it has the labels in a list, whose order may sway a small model
+    lists_names: bool = False  # a list of labels so short that a model might say one unprompted
     letters: str = ""  # that stand for the labels
 
 
@@ -65,7 +65,9 @@ def _words(text: str) -> str:
 
 
 def with_hint(prompt: str, hint: str) -> str:
-    return "\n".join(filter(None, [prompt.rstrip(), hint])) if hint else prompt
+    """On a line of its own, "Answer yes or no." makes SmolVLM2 say yes too often."""
+    joiner = " " if hint.startswith("Answer yes") else "\n"
+    return joiner.join(filter(None, [prompt.rstrip(), hint])) if hint else prompt
 
 
 @lru_cache(maxsize=64)  # the rows of a batch repeat one list
@@ -76,14 +78,15 @@ def label_hint(labels: tuple[str, ...]) -> LabelHint:
     if len(others) == len(names) - 2:
         *most, last = ["yes", "no", *others]
         return LabelHint(f"Answer {', '.join(most)} or {last}.")
+    short = all(len(name.split()) <= 2 for name in names)
     choices = dict(zip(ascii_uppercase, [*names, NO_LABEL], strict=False))
     if len(choices) <= len(names) or {x.rstrip(".!").upper() for x in names} & {*choices}:
-        return LabelHint(f"Answer with one of: {', '.join(names)}.", lists=True)
+        return LabelHint(f"Answer with one of: {', '.join(names)}.", short)
     if CATCH_ALLS & {x.casefold() for x in names}:
         choices.popitem()
     lines = "".join(f"{letter}. {name}\n" for letter, name in choices.items())
     return LabelHint(
-        f"Choices:\n{lines}Answer with the letter.", True, ascii_uppercase[: len(names)]
+        f"Choices:\n{lines}Answer with the letter.", short, ascii_uppercase[: len(names)]
     )
 
 

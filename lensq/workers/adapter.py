@@ -54,7 +54,7 @@ def turns_of(request: ChatRequest, images: list[ImageSource]) -> list[Turn]:
 def label_list_of(request: ChatRequest) -> str:
     """The end of the last user turn, if that is a list of the labels."""
     hint = label_hint_for(request)
-    return hint.text if hint.lists else ""
+    return hint.text if hint.lists_names else ""
 
 
 def _append(hint: str, parts: list[Part]) -> None:

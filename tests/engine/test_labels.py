@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lensq.engine.outputs.labels import FLOOR
+from lensq.engine.outputs.labels import FLOOR, ROUGH
 from lensq.engine.request import Request, RequestError, Sampling
 from lensq.protocol.format_hint import label_hint
 from tests.support.engine_driver import Driver
@@ -102,7 +102,7 @@ def test_a_small_models_odds_with_and_without_the_list_are_multiplied(real):
     driver.engine.add(Request("both", prompt, labels=labels, letters="AB"))
     both = driver.finish()["both"]
     odds = [first.labels[x] * (second.labels[x] + FLOOR) for x in labels]
-    assert [*both.labels.values()] == pytest.approx([x / sum(odds) for x in odds], abs=FLOOR)
+    assert [*both.labels.values()] == pytest.approx([x / sum(odds) for x in odds], abs=ROUGH)
     assert both.label_coverage == pytest.approx(first.label_coverage, abs=1e-3)
 
 

@@ -83,6 +83,15 @@ def test_yes_and_no_with_a_third_label_are_not_lettered():
     assert label_hint(("Unsure", "NO", "YES")).text == "Answer yes, no or unsure."
 
 
+def test_the_hint_for_yes_and_no_continues_the_question_on_its_line():
+    assert said(recipe(labels=["yes", "no"])) == "What? Answer yes or no."
+
+
+def test_a_small_model_is_not_asked_without_a_list_of_long_phrases():
+    assert label_hint(("cat", "sea lion")).lists_names
+    assert not label_hint(("food", "asks for payment")).lists_names
+
+
 def test_the_model_may_choose_no_label_unless_one_is_a_catch_all():
     assert f"C. {NO_LABEL}" in label_hint(("cat", "dog")).text
     assert NO_LABEL not in label_hint(("cat", "Other")).text

@@ -18,7 +18,8 @@ from lensq.engine.sampling.logits_processors import LogitsControls
 from lensq.engine.sampling.sampler import SampledToken
 
 NEGLIGIBLE = 1e-4  # as a share of the probability that the labels hold together
-FLOOR = 0.01  # so the question without its list can shift a label's odds 100-fold at most
+ROUGH = 0.01  # the same share, for the question without its list
+FLOOR = 0.001  # so that question can shift a label's odds 1,000-fold at most
 _LEAST = 1e-300  # so that a long and unlikely label does not round to 0
 
 
@@ -172,7 +173,7 @@ class DebiasedLabelScorer:
     ) -> None:
         self._listed = LabelScorer(request, budget, vocabulary)
         plain = replace(request, prompt=unlisted, letters="", sampling=Sampling())
-        self._plain = LabelScorer(plain, budget, vocabulary, negligible=FLOOR)
+        self._plain = LabelScorer(plain, budget, vocabulary, negligible=ROUGH)
         self.branches = ChainMap(self._listed.branches, self._plain.branches)
 
     def extend(

@@ -65,9 +65,7 @@ def _words(text: str) -> str:
 
 
 def with_hint(prompt: str, hint: str) -> str:
-    """On a line of its own, "Answer yes or no." makes SmolVLM2 say yes too often."""
-    joiner = " " if hint.startswith("Answer yes") else "\n"
-    return joiner.join(filter(None, [prompt.rstrip(), hint])) if hint else prompt
+    return "\n".join(filter(None, [prompt.rstrip(), hint])) if hint else prompt
 
 
 @lru_cache(maxsize=64)  # the rows of a batch repeat one list
@@ -77,7 +75,8 @@ def label_hint(labels: tuple[str, ...]) -> LabelHint:
     others = [x for x in names if x.casefold() not in ("yes", "no")]
     if len(others) == len(names) - 2:
         *most, last = ["yes", "no", *others]
-        return LabelHint(f"Answer {', '.join(most)} or {last}.")
+        # Without "Please", SmolVLM2 says yes too often.
+        return LabelHint(f"Please answer {', '.join(most)} or {last}.")
     short = all(len(name.split()) <= 2 for name in names)
     choices = dict(zip(ascii_uppercase, [*names, NO_LABEL], strict=False))
     if len(choices) <= len(names) or {x.rstrip(".!").upper() for x in names} & {*choices}:

@@ -80,11 +80,7 @@ def test_a_prompt_that_names_every_label_stays_as_it_is():
 
 
 def test_yes_and_no_with_a_third_label_are_not_lettered():
-    assert label_hint(("Unsure", "NO", "YES")).text == "Answer yes, no or unsure."
-
-
-def test_the_hint_for_yes_and_no_continues_the_question_on_its_line():
-    assert said(recipe(labels=["yes", "no"])) == "What? Answer yes or no."
+    assert label_hint(("Unsure", "NO", "YES")).text == "Please answer yes, no or unsure."
 
 
 def test_a_small_model_is_not_asked_without_a_list_of_long_phrases():

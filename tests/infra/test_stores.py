@@ -14,6 +14,8 @@ from lensq.infra.store.folder import FolderStore
 from lensq.infra.store.s3 import S3Store
 from tests.support.seaweed import seaweed_client
 
+SEAWEED = pytest.param("seaweed", marks=pytest.mark.slow)
+
 
 @pytest.fixture(scope="module")
 def seaweed(tmp_path_factory):
@@ -21,9 +23,7 @@ def seaweed(tmp_path_factory):
         yield client
 
 
-@pytest.fixture(
-    params=["folder", "s3 prefix", "s3 bucket", pytest.param("seaweed", marks=pytest.mark.slow)]
-)
+@pytest.fixture(params=["folder", "s3 prefix", "s3 bucket", SEAWEED])
 def store(request, tmp_path, monkeypatch):
     if request.param == "folder":
         return FolderStore(tmp_path / "store")
@@ -100,7 +100,7 @@ def test_a_store_that_is_gone_says_so(tmp_path, s3):
             store.get("a/b")
 
 
-@pytest.mark.parametrize("store", ["folder", "seaweed"], indirect=True)
+@pytest.mark.parametrize("store", ["folder", SEAWEED], indirect=True)
 def test_one_of_many_racing_writers_wins(store):
     """moto checks and then writes with no lock, so it cannot show this."""
     with ThreadPoolExecutor(8) as threads:
@@ -135,7 +135,7 @@ def test_a_create_that_meets_another_in_flight_is_tried_again(bucket):
     assert conflicts == []
 
 
-@pytest.mark.parametrize("store", ["s3 prefix", "seaweed"], indirect=True)
+@pytest.mark.parametrize("store", ["s3 prefix", SEAWEED], indirect=True)
 def test_an_object_is_replaced_only_as_it_was_seen(store):
     path = store._root / "a.json"
     assert [path.replace(None, data, {"mark": "a"}) for data in (b"1", b"2")] == [True, False]

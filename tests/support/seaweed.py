@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import boto3
@@ -43,12 +44,16 @@ def seaweed_client(folder):
     endpoint, config = f"http://127.0.0.1:{ports['s3.port']}", Config(retries={"max_attempts": 0})
     client = boto3.client("s3", endpoint_url=endpoint, config=config)
 
+    def write(number):
+        return client.put_object(Bucket="contract", Key=f"ready/{number}", Body=b"x" * 9999)
+
     def is_ready():
+        """Soon after it starts, it takes one write, but stalls or fails several at once."""
         assert server.exit_code() is None
         with suppress(BotoCoreError, ClientError):
             client.create_bucket(Bucket="contract")
-        with suppress(BotoCoreError, ClientError):
-            return client.put_object(Bucket="contract", Key="ready", Body=b"x")
+        with suppress(BotoCoreError, ClientError), ThreadPoolExecutor(8) as threads:
+            return write(0) and all(threads.map(write, range(24)))
 
     try:
         eventually(is_ready)

@@ -13,7 +13,7 @@ from lensq.infra.settings import Settings
 from lensq.infra.store.base import StoreError
 from lensq.protocol.errors import JobError, describe
 from lensq.protocol.recipe import Recipe, json_text
-from lensq.run.base import RunError
+from lensq.run.work import RunError
 from lensq.workers.child import WorkerError
 from lensq.workers.model_choice import ModelChoice
 

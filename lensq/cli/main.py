@@ -109,10 +109,10 @@ def run(
         from lensq.data.sinks.columns import Columns
         from lensq.data.sinks.jsonl import JsonlSink
         from lensq.infra.settings import default_data_dir
-        from lensq.run.base import Executor
         from lensq.run.driver import Run
         from lensq.run.local import LocalExecutor
         from lensq.run.remote import RemoteExecutor
+        from lensq.run.work import Executor
 
         interrupt_on_kill()
         settings = read_settings()
@@ -152,11 +152,9 @@ def run(
                 "with --url, the server's workers choose --device, --dtype and --quantize"
             )
         with closing(executor):
-            summary = work.execute(executor)
-        if summary.path:
-            say(f"Wrote {summary.path}")
+            total = work.execute(executor)
         if sample:
-            say(progress.estimate(min(sample, summary.inputs), summary.inputs))
+            say(progress.estimate(min(sample, total), total))
     end(all_well=not progress.failed)
 
 

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from lensq.protocol.answer_line import AnswerLine
-from lensq.run.base import Observer
+from lensq.run.work import Observer
 
 LINE_SECONDS = 10
 LOW_COVERAGE, MANY_ROWS = 0.5, 0.2  # of the model's probability; of the rows that have labels

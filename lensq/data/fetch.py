@@ -4,6 +4,7 @@ import binascii
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote_to_bytes
 
@@ -49,12 +50,12 @@ class ImageFetcher:
         def fetch(url: str) -> bytes:
             nonlocal room
             if is_s3(url):
-                data = read_s3(self._allowed(url), room + 1, version)
+                data = _read_s3(self._allowed(url), room + 1, version)
             elif _is_http(url):
                 data = self._download(url, room, deadline)
             else:
                 data = self._uploaded(url, room) if _is_file_id(url) else _decode(url)
-            room -= len(within_limit(data, room))
+            room -= len(_within_limit(data, room))
             return data
 
         return _each_image(request, fetch)
@@ -103,7 +104,18 @@ def is_at_hand(request: ChatRequest) -> bool:
     return sum(map(len, urls)) < 2**18 and all(url.startswith("data:") for url in urls)
 
 
-def read_s3(path: S3Path, most: int, version: str | None = None) -> bytes:
+def read_file(name: str) -> bytes:
+    """A path or an s3:// URL that the user of `lensq run` named, so that no grant is checked."""
+    if is_s3(name):
+        return _within_limit(_read_s3(S3Path.parse(name), MAX_IMAGE_BYTES + 1))
+    try:
+        with Path(name).open("rb") as file:
+            return _within_limit(file.read(MAX_IMAGE_BYTES + 1))
+    except OSError as error:
+        raise JobError("image_unavailable", f"the file cannot be read: {error.strerror}") from error
+
+
+def _read_s3(path: S3Path, most: int, version: str | None = None) -> bytes:
     """An outage or bad credentials end in an error that the caller sees, not in endless tries."""
 
     def read() -> bytes:
@@ -122,7 +134,7 @@ def read_s3(path: S3Path, most: int, version: str | None = None) -> bytes:
         raise JobError("image_unavailable", f"S3 failed on {path}: {error}") from error
 
 
-def within_limit(data: bytes, room: int = MAX_IMAGE_BYTES) -> bytes:
+def _within_limit(data: bytes, room: int = MAX_IMAGE_BYTES) -> bytes:
     if len(data) > room:
         raise _too_large()
     return data

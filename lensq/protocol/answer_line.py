@@ -40,14 +40,24 @@ class AnswerLine(BaseModel):
     version: str | None = Field(default=None, exclude=True)  # of the S3 object that was answered
 
     @classmethod
-    def of(cls, name: str | None, page: int | None, outcome: Outcome, is_json: bool) -> Self:
+    def of(
+        cls,
+        name: str | None,
+        page: int | None,
+        outcome: Outcome,
+        is_json: bool,
+        line: int | None = None,
+    ) -> Self:
+        """A table's row gives its `line`, and then also holds the whole completion."""
         if isinstance(outcome, Problem):
             reason = _REASONS.get(outcome.message)
-            return cls(input=name, page=page, error=outcome, length_reason=reason)
+            return cls(input=name, page=page, line=line, error=outcome, length_reason=reason)
         choice = outcome.choices[0]
         return cls(
             input=name,
             page=page,
+            line=line,
+            response=None if line is None else outcome,
             text=choice.message.content,
             finish_reason=choice.finish_reason,
             json_=json.loads(choice.message.content) if is_json else None,

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 
-def _absent(value: object) -> bool:
+def absent(value: object) -> bool:
     return value is None
 
 
@@ -26,7 +26,7 @@ class Logprobs(BaseModel):
 class AssistantMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
     content: str
-    reasoning_content: str | None = Field(default=None, exclude_if=_absent)
+    reasoning_content: str | None = Field(default=None, exclude_if=absent)
 
 
 class Choice(BaseModel):
@@ -34,12 +34,12 @@ class Choice(BaseModel):
     message: AssistantMessage
     finish_reason: Literal["stop", "length"]
     logprobs: Logprobs | None = None
-    token_ids: list[int] | None = Field(default=None, exclude_if=_absent)
+    token_ids: list[int] | None = Field(default=None, exclude_if=absent)
     length_reason: Literal["max_tokens", "context", "repetition"] | None = Field(
-        default=None, exclude_if=_absent
+        default=None, exclude_if=absent
     )
-    labels: dict[str, float] | None = Field(default=None, exclude_if=_absent)  # they sum to 1
-    label_coverage: float | None = Field(default=None, exclude_if=_absent)
+    labels: dict[str, float] | None = Field(default=None, exclude_if=absent)  # they sum to 1
+    label_coverage: float | None = Field(default=None, exclude_if=absent)
 
 
 class PromptDetails(BaseModel):
@@ -60,8 +60,8 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[Choice]
     usage: Usage
-    system_fingerprint: str | None = Field(default=None, exclude_if=_absent)
-    prompt_token_ids: list[int] | None = Field(default=None, exclude_if=_absent)
+    system_fingerprint: str | None = Field(default=None, exclude_if=absent)
+    prompt_token_ids: list[int] | None = Field(default=None, exclude_if=absent)
 
 
 class StreamDelta(BaseModel):
@@ -74,7 +74,3 @@ class StreamDelta(BaseModel):
     logprobs: list[TokenLogprob]
     reasoning: str = ""
     system_fingerprint: str | None = None  # a stream's first chunks come before its result
-
-
-def absent(value: object) -> bool:
-    return value is None

@@ -13,6 +13,7 @@ from lensq.protocol.chat import (
     TemplateKwargs,
     WebhookUrl,
 )
+from lensq.protocol.completion import absent
 from lensq.protocol.errors import JobError, describe
 from lensq.protocol.format_hint import schema_hint, with_hint
 
@@ -22,7 +23,7 @@ MAX_RECIPE_BYTES = 2**20
 
 S3Url = Annotated[str, Field(pattern=r"^s3://[^/]+", max_length=1100)]
 # A recipe's JSON is hashed to recognise a repeated call, so an option not given is left out.
-_IF_GIVEN = Field(exclude_if=lambda value: value is None)
+_IF_GIVEN = Field(exclude_if=absent)
 _PASSED_ON = {
     *("max_tokens", "max_pixels", "labels", "format_hint", "skip_special_tokens"),
     *("chat_template_kwargs", "repetition_penalty"),

@@ -37,11 +37,10 @@ class ResultLine(BaseModel):
     def name(self) -> str | None:
         return self.input or self.custom_id
 
-    def as_answer(self) -> AnswerLine:
-        answer = AnswerLine.of(self.name, self.page, self.outcome, self.is_json)
-        if self.name is None:  # then only its line says which row it is
-            answer.line = self.line
-        return answer
+    def as_answer(self, with_line: bool = False) -> AnswerLine:
+        """A row with no name always gives its line, since only that says which row it is."""
+        line = self.line if with_line or self.name is None else None
+        return AnswerLine.of(self.name, self.page, self.outcome, self.is_json, line)
 
     @property
     def outcome(self) -> Outcome:

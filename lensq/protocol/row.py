@@ -1,10 +1,14 @@
 """One row of a batch or of a run."""
 
-from pydantic import BaseModel
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError, Problem
 from lensq.protocol.recipe import Recipe
+
+MAX_ROWS = 50_000_000
 
 
 class BatchRow(BaseModel):
@@ -27,3 +31,33 @@ class BatchRow(BaseModel):
 
     def refused(self, error: JobError) -> BatchRow:
         return self.model_copy(update={"body": None, "problem": error.problem})
+
+
+class NamedRow(BaseModel):
+    """All that is read of a row that is refused."""
+
+    custom_id: str = Field(min_length=1, max_length=4096)
+
+
+class InputRow(NamedRow):
+    """A row as a caller writes it in a table of any format."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    method: Literal["POST", "post"] = "POST"
+    url: Literal["/v1/chat/completions"] = "/v1/chat/completions"
+    body: ChatRequest | None = None
+    image_url: str | None = None
+
+    @model_validator(mode="after")
+    def _asks_one_thing(self) -> Self:
+        if (self.body is None) == (self.image_url is None):
+            raise ValueError("a row needs either body or image_url")
+        if self.body and (self.body.stream or self.body.webhook_url):
+            raise ValueError("a row of a batch can have neither stream nor webhook_url")
+        return self
+
+    def numbered(self, line: int) -> BatchRow:
+        return BatchRow(
+            line=line, custom_id=self.custom_id, body=self.body, image_url=self.image_url
+        )

@@ -23,7 +23,7 @@ class AnswerCache:
     """Finds only the answers of the model with `fingerprint`, but stores those of any model."""
 
     def __init__(self, store: Store, question: str, fingerprint: str) -> None:
-        self._store, self.fingerprint = store, fingerprint
+        self.store, self.fingerprint = store, fingerprint
         self._question = hashlib.sha256(question.encode()).digest()
 
     def key_of(self, *images: bytes, row: BatchRow | None = None) -> str:
@@ -38,8 +38,13 @@ class AnswerCache:
         return digest.hexdigest()
 
     def get(self, key: str, page: int | None = None) -> CachedAnswer | None:
-        record = self._store.get(_path(self.fingerprint, key, page))
+        record = self.store.get(_path(self.fingerprint, key, page))
         return None if record is None else CachedAnswer.model_validate_json(record)
+
+    def get_pages(self, key: str, pages: int) -> dict[int, ChatCompletion]:
+        """Those of a document's pages that have an answer."""
+        found = ((page, self.get(key, page)) for page in range(1, pages + 1))
+        return {page: cached.result for page, cached in found if cached and cached.result}
 
     def put(self, key: str, page: int | None, outcome: Outcome) -> None:
         """Errors and answers cut off by a full context are left out, so the next run retries."""
@@ -52,7 +57,7 @@ class AnswerCache:
         self._write(_path(self.fingerprint, key, None), CachedAnswer(pages=pages))
 
     def _write(self, path: str, answer: CachedAnswer) -> None:
-        self._store.create(path, answer.model_dump_json().encode())
+        self.store.create(path, answer.model_dump_json().encode())
 
 
 def _path(fingerprint: str, key: str, page: int | None) -> str:

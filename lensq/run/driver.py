@@ -1,6 +1,5 @@
 """One run: list the inputs, have an executor answer them, and write each line as it finishes."""
 
-import hashlib
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -11,25 +10,17 @@ from pathlib import Path
 from lensq.data.grants import is_s3
 from lensq.data.sinks.base import ResultSink
 from lensq.data.sinks.columns import Columns
-from lensq.data.sources.files import Input, real_path
-from lensq.data.sources.formats import is_table, source_for
+from lensq.data.sources.formats import is_table, list_files, source_for
 from lensq.infra.settings import Settings
 from lensq.infra.store.folder import TEMP_FOLDER, FolderStore
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.row import BatchRow
 from lensq.run.answer_cache import ANSWERS, AnswerCache
-from lensq.run.base import Executor, Observer, RunError, Work, describe_skipped
 from lensq.run.output import OutputFile, note_path
 from lensq.run.remote import RUNS
-from lensq.run.results import Results
+from lensq.run.work import Executor, Input, Observer, RunError, Work, describe_skipped, identity_of
 from lensq.service.batches.ordering import Ordering
 from lensq.service.models import SingleModelCheck
-
-
-@dataclass(frozen=True)
-class RunSummary:
-    inputs: int  # the files or table rows that the driver listed, before sampling
-    path: Path | None  # the file that was written
 
 
 @dataclass(frozen=True)
@@ -39,7 +30,7 @@ class Run:
     names: list[str]  # files, folders and s3:// URLs; or one table
     recipe: Recipe
     data_dir: Path
-    output: Path | ResultSink  # the caller closes a sink
+    output: Path | ResultSink
     overwrite: bool = False
     sample: int | None = None
     observer: Observer = field(default_factory=Observer)
@@ -53,10 +44,11 @@ class Run:
         if len(self.names) > 1 and any(map(is_table, self.names)):
             raise RunError("a .jsonl must be the only input; is -o missing before the output?")
         table, output = self._table, self.output
-        if table and isinstance(output, Path) and real_path(output) == real_path(Path(table)):
+        if table and isinstance(output, Path) and output.resolve() == Path(table).resolve():
             raise RunError("the output must be another file than the input")
 
-    def execute(self, executor: Executor) -> RunSummary:
+    def execute(self, executor: Executor) -> int:
+        """Returns how many files or table rows it listed, before sampling."""
         unlisted = [name for name in dict.fromkeys(self.names) if executor.lists(name)]
         if unlisted and self.sample:
             raise RunError(
@@ -66,46 +58,44 @@ class Run:
         recipe = self.recipe.model_copy(update={"model": executor.check(self.recipe)})
         listed = [name for name in self.names if name not in unlisted]
         with ExitStack() as stack:
-            files: list[Input] = []
-            rows: Iterable[BatchRow] = []
+            inputs: Iterable[Input]
             if listed and self._table:
                 ordering = stack.enter_context(Ordering())
-                rows = self._read_table(self._table, str(recipe.model), ordering)
-                total = ordering.rows
+                inputs = self._read_table(self._table, str(recipe.model), ordering)
+                total, files = ordering.rows, None
             else:
-                total = len(files := self._list_files(listed) if listed else [])
-            output = self._checked_output(unlisted, files)
+                inputs = files = self._list_files(listed) if listed else []
+                total = len(files)
+            sink = self.output
+            if isinstance(sink, Path):
+                sink = self._output_file(sink, unlisted)
+                sink.check(None if unlisted else files)
             fingerprint = executor.start(self.observer)
-            if isinstance(output, OutputFile):
-                sink = stack.enter_context(output.open(Columns.of(recipe), fingerprint))
-            else:
-                sink = output
-            title = ", ".join(listed) + (" (sample)" if self.sample else "")
+            if isinstance(sink, OutputFile):
+                stack.enter_context(sink.open(Columns.of(recipe), fingerprint))
+            title = ", ".join(listed)
             if self.sample:
-                files, rows = (
-                    [*sample_of(files, total, self.sample)],
-                    sample_of(rows, total, self.sample),
-                )
-            store = FolderStore(self.data_dir)
-            results = Results(AnswerCache(store, recipe.question, fingerprint), sink, self.observer)
-            results.expect(min(total, self.sample or total))
+                inputs, title = sample_of(inputs, total, self.sample), f"{title} (sample)"
+            cache = AnswerCache(FolderStore(self.data_dir), recipe.question, fingerprint)
+            self.observer.expect(min(total, self.sample or total))
             with self.observer.answering():
-                executor.answer(Work(recipe, files, rows, unlisted, title, store), results)
-        return RunSummary(total, output.path if isinstance(output, OutputFile) else None)
+                executor.answer(Work(recipe, inputs, unlisted, title, cache, sink, self.observer))
+        if isinstance(sink, OutputFile):
+            self.observer.notify(f"Wrote {sink.path}")
+        return total
 
     @property
     def _table(self) -> str | None:
         return self.names[0] if is_table(self.names[0]) else None
 
-    def _list_files(self, names: list[str]) -> list[Input]:
+    def _list_files(self, names: list[str]) -> list[str]:
         own = [self.data_dir / name for name in ("", ANSWERS, TEMP_FOLDER, RUNS)]
         if isinstance(self.output, Path):
             outputs = [self.output, _sample_path(self.output)]
             own += [*outputs, *map(note_path, outputs)]
-        source = source_for(*names, own_paths=own)
-        files = [Input(str(row.image_url)) for row in source.rows()]
-        if source.skipped.count:
-            self.observer.notify(describe_skipped(source.skipped.count, source.skipped.example))
+        files, skipped = list_files(names, own)
+        if skipped.count:
+            self.observer.notify(describe_skipped(skipped))
         if not files:
             raise RunError(f"there are no files in {', '.join(names)}")
         return files
@@ -125,23 +115,16 @@ class Run:
         chunks = chain(ordering.refused_chunks(), ordering.chunks())
         return map(BatchRow.model_validate_json, chain.from_iterable(chunks))
 
-    def _checked_output(self, unlisted: list[str], files: list[Input]) -> OutputFile | ResultSink:
-        if not isinstance(path := self.output, Path):
-            return path
+    def _output_file(self, path: Path, unlisted: list[str]) -> OutputFile:
         # The inputs count as part of the question where the files in them are not known.
         inputs = self.names if any(map(is_s3, unlisted)) else []
         question = f"{inputs} {self.recipe.question} {Path.cwd()}"
-        if self._table and is_s3(self._table):
-            question += self._table
-        elif self._table:
-            with Path(self._table).open("rb") as file:
-                question += hashlib.file_digest(file, "sha256").hexdigest()
+        if self._table:
+            question += identity_of(self._table)
         overwrite = self.overwrite
         if self.sample and not path.is_relative_to("/dev"):
             path, overwrite = _sample_path(path), True
-        output = OutputFile(path, question, overwrite, self.observer.notify)
-        output.check(None if unlisted or self._table else [file.name for file in files])
-        return output
+        return OutputFile(path, question, overwrite, self.observer.notify)
 
 
 def sample_of[T](items: Iterable[T], total: int, size: int) -> Iterator[T]:

@@ -4,19 +4,16 @@ import asyncio
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain
+from dataclasses import dataclass
 from queue import SimpleQueue
 
-from lensq.data.fetch import ImageFetcher
-from lensq.data.sources.files import Input
+from lensq.data.fetch import ImageFetcher, read_file
 from lensq.grammar.trial import try_schema
 from lensq.infra.settings import LOCAL_TENANT, Settings
 from lensq.protocol.answer_line import Outcome
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
-from lensq.protocol.row import BatchRow
-from lensq.run.base import Observer, Work
-from lensq.run.results import Origin, Results
+from lensq.run.work import Input, Observer, Work
 from lensq.workers.model_choice import ModelChoice
 from lensq.workers.pipeline import Pipeline, Row, WorkItem, open_pipeline
 
@@ -46,11 +43,10 @@ class LocalExecutor:
         observer.notify(f"Running on {loaded.device} in {loaded.dtype}{rounded}")
         return loaded.fingerprint
 
-    def answer(self, work: Work, results: Results) -> None:
+    def answer(self, work: Work) -> None:
         assert self._thread
-        shared = self._thread.pipeline, self._fetcher, work.recipe, results
-        inputs = chain[Input | BatchRow](work.files, work.rows)
-        self._thread.feed(_RunItem(given, *shared) for given in inputs)
+        pipeline = self._thread.pipeline
+        self._thread.feed(_RunItem(given, work, pipeline, self._fetcher) for given in work.inputs)
 
     def close(self) -> None:
         if self._thread:
@@ -108,48 +104,43 @@ class _PipelineThread(threading.Thread):
             raise
 
 
+@dataclass
 class _RunItem:
     """The `WorkItem` for a file, or for a table's row."""
 
-    def __init__(
-        self,
-        given: Input | BatchRow,
-        pipeline: Pipeline,
-        fetcher: ImageFetcher,
-        recipe: Recipe,
-        results: Results,
-    ) -> None:
-        self._given, self._pipeline, self._fetcher = given, pipeline, fetcher
-        self._recipe, self._results, self._key = recipe, results, ""
-        self.by_page = isinstance(given, Input) or given.body is None
-        if isinstance(given, Input):
-            self._origin = Origin(given.name, recipe.wants_json)
-        else:
-            self._origin = Origin(given.custom_id, (given.body or recipe).wants_json, given.line)
+    given: Input
+    work: Work
+    pipeline: Pipeline
+    fetcher: ImageFetcher
+    key: str = ""  # in the answer cache, once the images are fetched
+
+    @property
+    def by_page(self) -> bool:
+        return isinstance(self.given, str) or self.given.body is None
 
     async def fetch(self) -> Row | None:
-        return await self._pipeline.fetch(self._fetch, bulk=True)
+        return await self.pipeline.fetch(self._fetch, bulk=True)
 
     async def pages_to_do(self, count: int) -> list[int]:
-        resume = self._results.resume_document
-        return await self._pipeline.write(lambda: resume(self._origin, self._key, count))
+        resume = self.work.resume_document
+        return await self.pipeline.write(lambda: resume(self.given, self.key, count))
 
     async def commit(self, outcome: Outcome, page: int | None) -> None:
         def commit() -> None:
-            self._results.cache.put(self._key, page, outcome)
-            self._results.write(self._origin, page, outcome)
+            self.work.cache.put(self.key, page, outcome)
+            self.work.write(self.given, page, outcome)
 
-        await self._pipeline.write(commit)
+        await self.pipeline.write(commit)
 
     def _fetch(self) -> Row | None:
-        if isinstance(given := self._given, Input):
-            request, images, row = self._recipe.request(url=""), [given.read()], None
+        if isinstance(given := self.given, str):
+            request, images, row = self.work.recipe.request(url=""), [read_file(given)], None
         elif given.problem:
             raise JobError.of(given.problem)
         else:
-            request = given.request(self._recipe)
-            images, row = self._fetcher.fetch(request), given
-        self._key = self._results.cache.key_of(*images, row=row)
-        if self._results.resume(self._origin, self._key):
+            request = given.request(self.work.recipe)
+            images, row = self.fetcher.fetch(request), given
+        self.key = self.work.cache.key_of(*images, row=row)
+        if self.work.resume(given, self.key):
             return None
-        return Row.of(f"job_{self._key[:32]}", LOCAL_TENANT, request, images, bulk=True)
+        return Row.of(f"job_{self.key[:32]}", LOCAL_TENANT, request, images, bulk=True)

@@ -7,18 +7,22 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
-from lensq.data.sinks.base import ResultSink
+from lensq.data.sinks.base import FileSink
 from lensq.data.sinks.columns import Columns
 from lensq.data.sinks.formats import sink_for
 from lensq.protocol.answer_line import AnswerLine
-from lensq.run.base import RunError
+from lensq.run.work import RunError
 
 CHOICES = "name another output, or add --overwrite"
 
 
 class OutputFile:
-    """A hidden note beside it holds a digest of the question, and its answers' fingerprints."""
+    """A `ResultSink` while it is open.
+
+    A hidden note beside it holds a digest of the question, and its answers' fingerprints.
+    """
 
     def __init__(
         self, path: Path, question: str, overwrite: bool, notify: Callable[[str], None]
@@ -27,6 +31,7 @@ class OutputFile:
         self.path, self.format = path, sink_for(path)
         self._digest = hashlib.sha256(ascii(question).encode()).hexdigest()
         self._overwrite, self._notify = overwrite, notify
+        self._fingerprints = set[str]()
 
     def check(self, inputs: list[str] | None) -> None:
         """It may be replaced if all its answers will come again. `inputs` is None if not known."""
@@ -44,10 +49,10 @@ class OutputFile:
             raise RunError(f"{path} has an answer for {min(lost)}, not in this run; {CHOICES}")
 
     @contextmanager
-    def open(self, columns: Columns, fingerprint: str | None = None) -> Iterator[ResultSink]:
+    def open(self, columns: Columns, fingerprint: str | None = None) -> Iterator[Self]:
         """Lock the file. It is refused if it has answers with another `fingerprint`."""
 
-        def replace() -> ResultSink:
+        def replace() -> FileSink:
             file = stack.enter_context(self.path.open("wb"))
             self._write_note({fingerprint} if fingerprint else set())
             return stack.enter_context(closing(self.format(file, columns)))
@@ -65,8 +70,17 @@ class OutputFile:
                 )
             if self._has_content():
                 self._notify(f"Replacing the earlier lines of {self.path}")
-            yield (sink := _LazySink(replace, self._write_note))
-            sink.close()
+            self._sink = cache(replace)
+            yield self
+            self._sink()  # a run that ends with no lines still replaces the file
+
+    def write(self, line: AnswerLine) -> None:
+        """Replaces the file at the first line, so a run that fails sooner leaves it as it was."""
+        sink = self._sink()
+        if line.system_fingerprint and line.system_fingerprint not in self._fingerprints:
+            self._fingerprints.add(line.system_fingerprint)
+            self._write_note(self._fingerprints)
+        sink.write(line)
 
     def _answered(self) -> Iterator[str]:
         if not self._has_content():
@@ -87,27 +101,6 @@ class OutputFile:
     def _write_note(self, fingerprints: set[str]) -> None:
         if self.path.is_file() and not self.path.is_relative_to("/dev"):
             note_path(self.path).write_text(" ".join([self._digest, *sorted(fingerprints)]))
-
-
-class _LazySink:
-    """Replaces the file at the first line, so a run that fails before that leaves it as it was."""
-
-    def __init__(
-        self, replace: Callable[[], ResultSink], write_note: Callable[[set[str]], None]
-    ) -> None:
-        self._sink, self._write_note = cache(replace), write_note
-        self._fingerprints = set[str]()
-
-    def write(self, line: AnswerLine) -> None:
-        sink = self._sink()
-        if line.system_fingerprint and line.system_fingerprint not in self._fingerprints:
-            self._fingerprints.add(line.system_fingerprint)
-            self._write_note(self._fingerprints)
-        sink.write(line)
-
-    def close(self) -> None:
-        """A run that ends with no lines still replaces the file. `OutputFile.open` closes it."""
-        self._sink()
 
 
 def note_path(output: Path) -> Path:

@@ -19,16 +19,15 @@ from pydantic import BaseModel
 from lensq.client import Batch, Client, FailedError, Job, LensqError, RefusedError
 from lensq.client.client import Inputs
 from lensq.client.images import name_of
+from lensq.data.fetch import read_file
 from lensq.data.grants import is_s3
-from lensq.data.sources.files import Input
 from lensq.data.sources.formats import is_table
 from lensq.infra.threads import for_each
 from lensq.protocol.batch import BatchObject
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.result_line import ResultLine
-from lensq.run.base import Observer, Work, describe_skipped
-from lensq.run.results import Origin, Results
+from lensq.run.work import Observer, Work, describe_skipped, identity_of
 
 RUNS = "runs"
 BATCH_BYTES = 192 * 2**20  # so that the server starts on some files while the rest are sent
@@ -68,8 +67,8 @@ class RemoteExecutor:
         fallback = hashlib.sha256(f"{self._client.url} {self._model}".encode()).hexdigest()
         return answer.system_fingerprint or fallback
 
-    def answer(self, work: Work, results: Results) -> None:
-        _RemoteRun(self._client, work, results).answer()
+    def answer(self, work: Work) -> None:
+        _RemoteRun(self._client, work).answer()
 
     def close(self) -> None:
         self._client.close()
@@ -101,49 +100,42 @@ class _Started:
 class _RemoteRun:
     """A run has a part for each batch: one for each unlisted input, and some for local files."""
 
-    def __init__(self, client: Client, work: Work, results: Results) -> None:
-        self._client, self._work, self._results = client, work, results
-        self._recipe, self._store, self._cache = work.recipe, work.store, results.cache
-        self._notify = results.observer.notify
+    def __init__(self, client: Client, work: Work) -> None:
+        self._client, self._work, self._notify = client, work, work.observer.notify
+        self._recipe, self._cache, self._store = work.recipe, work.cache, work.cache.store
         self._notes: list[str] = []
         self._names = defaultdict[str, list[str]](list)  # of the unanswered files, by cache key
         self._is_waiting = False
 
     def answer(self) -> None:
-        batches = {name: self._start_unlisted(name).batch for name in self._work.unlisted}
-        if self._work.files:
-            self._answer_files(self._work.files)
+        batches = {name: self._start_unlisted(name) for name in self._work.unlisted}
+        if files := [given for given in self._work.inputs if isinstance(given, str)]:
+            self._answer_files(files)
         seen = set[tuple[str | None, int | None]]()
         for name, batch in batches.items():
             for result in self._follow(batch, is_counted=False):
                 if (result.name, result.page) in seen:
-                    self._results.expect(-1)
+                    self._work.expect(-1)
                     continue
                 if len(batches) > 1:  # prefixes can overlap
                     seen.add((result.name, result.page))
-                origin = Origin(
-                    result.name, result.is_json, result.line if is_table(name) else None
-                )
-                self._results.write(origin, result.page, result.outcome)
+                self._work.write_line(result.as_answer(with_line=is_table(name)))
         for note in self._notes:
             self._store.delete(note)
 
-    def _start_unlisted(self, name: str) -> _Started:
-        if is_s3(name):
-            return self._earlier(name) or self._start(name, name, name, {})
-        with Path(name).open("rb") as file:
-            part = hashlib.file_digest(file, "sha256").hexdigest()
-        return self._earlier(part) or self._start(part, name, Path(name), {})
+    def _start_unlisted(self, name: str) -> Batch:
+        part, inputs = identity_of(name), name if is_s3(name) else Path(name)
+        return (self._earlier(part) or self._start(part, name, inputs, {})).batch
 
-    def _answer_files(self, files: list[Input]) -> None:
+    def _answer_files(self, files: list[str]) -> None:
         """Take answers from the cache, then from an interrupted run's batches, then from new ones.
 
         A document that lacks the answer for any page is sent whole.
         """
-        for name, key, _ in self._read([file.name for file in files]):
-            if not self._results.resume(self._origin(name), key):
+        for name, key, _ in self._read(files):
+            if not self._work.resume(name, key):
                 self._names[key].append(name)
-        parts = (f"{files[0].name} {number}" for number in count())
+        parts = (f"{files[0]} {number}" for number in count())
         while self._store.get(self._note_of(part := next(parts)), first=1):
             if earlier := self._earlier(part):
                 self._follow_files(earlier)
@@ -160,9 +152,9 @@ class _RemoteRun:
         """Each file's name, cache key and content. A file that cannot be read fails here."""
         for name in names:
             try:
-                data = Input(name).read()
+                data = read_file(name)
             except JobError as error:
-                self._results.write(self._origin(name), None, error.problem)
+                self._work.write(name, None, error.problem)
             else:
                 yield name, self._cache.key_of(data), data
 
@@ -182,8 +174,8 @@ class _RemoteRun:
             key, page = started.keys.get(name := str(result.name), name), result.page
             self._cache.put(key, page, result.outcome)
             for name in self._names.get(key, ()):
-                self._results.expect(bool(page and page > 1))
-                self._results.write(self._origin(name), page, result.outcome)
+                self._work.expect(bool(page and page > 1))
+                self._work.write(name, page, result.outcome)
             done.append((key, page))
 
         for_each(take, self._follow(started.batch, is_counted=True), ahead=8)
@@ -199,17 +191,17 @@ class _RemoteRun:
         def on_progress(state: BatchObject) -> None:
             nonlocal total
             if not is_counted:
-                self._results.expect(state.request_counts.total - total)
+                self._work.expect(state.request_counts.total - total)
                 total = state.request_counts.total
             if state.workers == 0 and not self._is_waiting:
                 self._notify(WAITING.format(self._recipe.model))
             if self._is_waiting:
-                self._results.observer.start_clock()
+                self._work.observer.start_clock()
             self._is_waiting = state.workers == 0
 
         yield from batch.lines(on_progress=on_progress)
         if skipped := batch.state.skipped:
-            self._notify(describe_skipped(skipped.count, skipped.example))
+            self._notify(describe_skipped(skipped))
 
     def _earlier(self, part: str) -> _Started | None:
         """Its batch from an interrupted run, unless that is stopped, gone or another model's."""
@@ -253,9 +245,6 @@ class _RemoteRun:
     def _note_of(self, part: str) -> str:
         run = ascii([self._client.url, self._recipe.model, self._recipe.question, part])
         return f"{RUNS}/{hashlib.sha256(run.encode()).hexdigest()}"
-
-    def _origin(self, name: str) -> Origin:
-        return Origin(name, self._recipe.wants_json)
 
 
 def _batch_rows(

@@ -18,8 +18,8 @@ from lensq.protocol.answer_line import AnswerLine, require_whole_json
 from lensq.protocol.errors import Problem
 from lensq.protocol.recipe import Recipe
 from lensq.protocol.result_line import ResultLine
-from lensq.run.base import RunError
 from lensq.run.output import OutputFile
+from lensq.run.work import RunError
 from tests.support.batch_driver import answer
 
 NAMES = ["=a\n\udcff.png", "b.png"]

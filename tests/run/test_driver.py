@@ -7,9 +7,9 @@ import pytest
 
 from lensq.infra.settings import Settings
 from lensq.protocol.recipe import Recipe
-from lensq.run.base import Observer
 from lensq.run.driver import Run
 from lensq.run.local import LocalExecutor
+from lensq.run.work import Observer
 from lensq.workers.model_choice import ModelChoice
 from tests.support.documents import tiff_of
 from tests.support.samples import Picture

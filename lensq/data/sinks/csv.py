@@ -5,8 +5,9 @@ import csv
 import io
 import json
 from collections.abc import Iterator
-from typing import IO, ClassVar
+from typing import IO
 
+from lensq.data.sinks.base import FileSink
 from lensq.data.sinks.columns import Columns, object_in
 from lensq.protocol.answer_line import AnswerLine
 
@@ -16,11 +17,11 @@ LAST = ["length_reason", "reasoning_content", "label_coverage"]  # the third onl
 FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
-class CsvSink:
-    needs_columns: ClassVar[bool] = True
+class CsvSink(FileSink):
+    needs_columns = True
 
     def __init__(self, file: IO[bytes], columns: Columns) -> None:
-        self._file, self._columns = file, columns
+        super().__init__(file, columns)
         self._writer = csv.writer(codecs.getwriter(ENCODING)(file, "backslashreplace"))
         self._last = LAST if columns.labels else LAST[:-1]
         own = FIRST + OUTCOME + self._last
@@ -34,9 +35,6 @@ class CsvSink:
         fields += map((line.labels or {}).get, self._columns.labels)
         row = [line.input, line.page, *fields, line.text, line.finish_reason, error]
         self._writer.writerow(map(_cell, row + [getattr(line, name) for name in self._last]))
-        self._file.flush()
-
-    def close(self) -> None:
         self._file.flush()
 
     @staticmethod

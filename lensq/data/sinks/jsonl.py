@@ -2,25 +2,17 @@
 
 import json
 from collections.abc import Iterator
-from typing import IO, ClassVar
+from typing import IO
 
-from lensq.data.sinks.columns import Columns
+from lensq.data.sinks.base import FileSink
 from lensq.protocol.answer_line import AnswerLine
 
 FIRST_FIELDS = ["input", "text", "error", "finish_reason"]
 
 
-class JsonlSink:
-    needs_columns: ClassVar[bool] = False
-
-    def __init__(self, file: IO[bytes], columns: Columns) -> None:
-        self._file = file
-
+class JsonlSink(FileSink):
     def write(self, line: AnswerLine) -> None:
         self._file.write(f"{line.dumps()}\n".encode())
-        self._file.flush()
-
-    def close(self) -> None:
         self._file.flush()
 
     @staticmethod
@@ -33,7 +25,3 @@ class JsonlSink:
                 raise ValueError("a line is not a result")
             if not line["error"]:
                 yield line["input"]
-
-    @staticmethod
-    def stored_name(name: str) -> str:
-        return name

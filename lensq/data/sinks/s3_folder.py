@@ -14,7 +14,6 @@ from lensq.data.sinks.base import ResultSink
 from lensq.data.streams import as_stream
 from lensq.infra.s3 import S3Object, S3Path, S3RefusalError
 from lensq.infra.store.base import StoreError
-from lensq.infra.threads import map_ahead
 from lensq.protocol.answer_line import AnswerLine
 from lensq.protocol.batch import BatchObject
 from lensq.protocol.errors import JobError, Problem
@@ -54,22 +53,25 @@ class OutputFolder(BaseModel):
 
 
 class S3FolderSink(ResultSink):
-    """Writes one object for each input. Every write is safe to repeat.
+    """Writes one object for each input. Every write is safe to repeat, also on several threads.
 
     An answer that may not be written adds to `problems`. An outage raises `StoreError`.
     """
 
     def __init__(self, output: OutputFolder, grants: Grants) -> None:
-        self.output, self.problems = output, list[Problem]()
-        self._grants, self._lines = grants, list[AnswerLine]()
+        self.output, self._grants, self.problems = output, grants, list[Problem]()
 
     def write(self, line: AnswerLine) -> None:
-        """A document comes as one line that holds all of its pages."""
-        self._lines.append(line)
+        """A document comes as one line that holds all of its pages.
 
-    def close(self) -> None:
-        lines, self._lines = self._lines, []
-        self.problems += filter(None, map_ahead(self._write_line, lines))
+        A cancelled row is not written, and an expired row never overwrites an answer.
+        """
+        codes = {page.error.code for page in line.pages or [line] if page.error}
+        try:
+            if line.input and CANCELLED not in codes:
+                self._put(line.input, line.version, line.dumps(), not codes, EXPIRED not in codes)
+        except JobError as error:
+            self.problems.append(error.problem)
 
     def write_table(self, batch: BatchObject, read: Callable[[str], Iterator[bytes]]) -> None:
         """Copy an ended batch's two files, and then write the batch, which says they are there."""
@@ -95,16 +97,6 @@ class S3FolderSink(ResultSink):
 
     def _metadata(self, url: str, version: str | None, succeeded: bool) -> dict[str, str]:
         return {INPUT: short_digest(url)}
-
-    def _write_line(self, line: AnswerLine) -> Problem | None:
-        """A cancelled row is not written, and an expired row never overwrites an answer."""
-        codes = {page.error.code for page in line.pages or [line] if page.error}
-        try:
-            if line.input and CANCELLED not in codes:
-                self._put(line.input, line.version, line.dumps(), not codes, EXPIRED not in codes)
-        except JobError as error:
-            return error.problem
-        return None
 
     def _put(
         self, url: str, version: str | None, text: str, succeeded: bool, replaces: bool = True

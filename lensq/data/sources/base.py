@@ -1,12 +1,10 @@
 """The interface that every source of rows implements."""
 
-from collections.abc import Callable, Iterator
-from typing import IO, Protocol
+from collections.abc import Iterator
+from typing import Protocol
 
 from lensq.protocol.batch import Skipped
 from lensq.protocol.row import BatchRow
-
-OpenFile = Callable[[], IO[bytes]]
 
 
 class RowSource(Protocol):

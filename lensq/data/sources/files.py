@@ -1,14 +1,7 @@
-"""What listings share: which files to leave out, and how to read one that was listed."""
+"""Which files a listing leaves out."""
 
-import os
 import re
-from dataclasses import dataclass
-from pathlib import Path
 
-from lensq.data.fetch import MAX_IMAGE_BYTES, read_s3, within_limit
-from lensq.data.grants import is_s3
-from lensq.infra.s3 import S3Path
-from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import RECIPE_ERROR_NAME, RECIPE_NAME
 
 CLUTTER = {
@@ -27,26 +20,6 @@ RECYCLE_BIN = re.compile(
     r"(?i:\$recycle\.bin|[#@.]recycle|@sharebin|network trash folder|\.trash(es|-\d+)?"
     r"|[#~.]snapshots?|@recently-snapshot|@GMT-[\d.-]+|\.zfs)|RECYCLER"
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Input:
-    name: str  # a path or an s3:// URL
-
-    def read(self) -> bytes:
-        if is_s3(self.name):
-            return within_limit(read_s3(S3Path.parse(self.name), MAX_IMAGE_BYTES + 1))
-        try:
-            with Path(self.name).open("rb") as file:
-                return within_limit(file.read(MAX_IMAGE_BYTES + 1))
-        except OSError as error:
-            message = f"the file cannot be read: {error.strerror}"
-            raise JobError("image_unavailable", message) from error
-
-
-def real_path(path: Path) -> Path:
-    """As `Path.resolve`, which raises for a link to itself."""
-    return Path(os.path.realpath(path))
 
 
 def is_clutter(path: str) -> bool:

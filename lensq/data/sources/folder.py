@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lensq.data.sources.files import is_clutter, real_path
+from lensq.data.sources.files import is_clutter
 from lensq.protocol.batch import Skipped
 from lensq.protocol.row import BatchRow
 
@@ -21,7 +21,7 @@ class FolderSource:
         """
         self.skipped_paths: list[str] = []
         self._path, self._entered = path, set() if entered is None else entered
-        self._own = {real_path(path) for path in own_paths}
+        self._own = {path.resolve() for path in own_paths}
         self._own_names = {path.name for path in self._own}
 
     @property
@@ -39,12 +39,12 @@ class FolderSource:
         except OSError:  # a file; or else reading it will say what is wrong
             yield str(path)
             return
-        if real_path(path) in self._entered:  # links can lead in a circle
+        if path.resolve() in self._entered:  # links can lead in a circle
             return
-        self._entered.add(real_path(path))
+        self._entered.add(path.resolve())
         for entry in entries:
             child = path / entry.name
-            if entry.name in self._own_names and real_path(child) in self._own:
+            if entry.name in self._own_names and child.resolve() in self._own:
                 continue
             try:
                 is_folder = entry.is_dir()

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from lensq.data.grants import Grants, is_s3
-from lensq.data.sources.base import OpenFile, RowSource
+from lensq.data.sources.base import RowSource
 from lensq.data.sources.folder import FolderSource
-from lensq.data.sources.jsonl import JsonlSource
+from lensq.data.sources.jsonl import read_jsonl
 from lensq.data.sources.s3 import S3PrefixSource, read_parts
 from lensq.data.streams import as_stream
 from lensq.infra.s3 import S3Path
 from lensq.protocol.batch import Skipped
+from lensq.protocol.errors import JobError
 from lensq.protocol.row import BatchRow
 
-# By suffix. Each takes a function that opens the file, and whether the rows have a recipe.
-TABLES: dict[str, Callable[[OpenFile, bool], RowSource]] = {
-    ".jsonl": JsonlSource,
-}
+# By suffix. Each reads the rows of an open file, as `RowSource.rows` describes them.
+TABLES: dict[str, Callable[[IO[bytes]], Iterator[BatchRow]]] = {".jsonl": read_jsonl}
 
 
 def is_table(name: str) -> bool:
@@ -24,51 +24,39 @@ def is_table(name: str) -> bool:
     return name.lower().endswith(tuple(TABLES))
 
 
-def table_source(name: str, open_file: OpenFile, has_recipe: bool) -> RowSource:
+class TableSource:
     """A name with no known suffix, as an uploaded file may have, is read as JSON Lines."""
-    kinds = (kind for suffix, kind in TABLES.items() if name.lower().endswith(suffix))
-    return next(kinds, JsonlSource)(open_file, has_recipe)
 
-
-def source_for(
-    *names: str,
-    has_recipe: bool = True,
-    own_paths: Sequence[Path] = (),
-    grants: Grants | None = None,
-) -> RowSource:
-    """For one table, or for any number of files, folders and s3:// URLs.
-
-    `own_paths` are for `FolderSource`, and `grants` for `S3PrefixSource`.
-    """
-    if len(names) == 1 and is_table(name := names[0]):
-        if is_s3(name):
-            return table_source(name, lambda: as_stream(read_parts(S3Path.parse(name))), has_recipe)
-        return table_source(name, lambda: Path(name).open("rb"), has_recipe)
-    entered = set[Path]()
-    listings: list[RowSource] = [
-        S3PrefixSource(S3Path.parse(x), grants)
-        if is_s3(x)
-        else FolderSource(Path(x), own_paths, entered)
-        for x in names
-    ]
-    return listings[0] if len(listings) == 1 else _Union(listings)
-
-
-class _Union:
-    """Several listings in turn. A file that is in more than one gives one row."""
-
-    def __init__(self, listings: list[RowSource]) -> None:
-        self._listings = listings
-
-    @property
-    def skipped(self) -> Skipped:
-        some = [x.skipped for x in self._listings if x.skipped.count]
-        return Skipped(count=sum(x.count for x in some), example=some[0].example if some else None)
+    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], has_recipe: bool) -> None:
+        readers = (read for suffix, read in TABLES.items() if name.lower().endswith(suffix))
+        self._read, self._open, self._has_recipe = next(readers, read_jsonl), open_file, has_recipe
+        self.skipped = Skipped(count=0, example=None)
 
     def rows(self) -> Iterator[BatchRow]:
-        seen = set[str | None]()
-        for row in (row for listing in self._listings for row in listing.rows()):
-            if row.custom_id not in seen:
-                seen.add(row.custom_id)
-                row.line = len(seen)
+        with self._open() as file:
+            for row in self._read(file):
+                if row.image_url is not None and not self._has_recipe:
+                    error = JobError("invalid_request", "a row with an image_url needs a recipe")
+                    row = BatchRow(line=row.line, custom_id=row.custom_id).refused(error)
                 yield row
+
+
+def source_for(name: str, has_recipe: bool = True, grants: Grants | None = None) -> RowSource:
+    """For a local table, or for an s3:// URL. `grants` are for `S3PrefixSource`."""
+    if not is_s3(name):
+        return TableSource(name, lambda: Path(name).open("rb"), has_recipe)
+    if is_table(name):
+        return TableSource(name, lambda: as_stream(read_parts(S3Path.parse(name))), has_recipe)
+    return S3PrefixSource(S3Path.parse(name), grants)
+
+
+def list_files(names: Sequence[str], own_paths: Sequence[Path] = ()) -> tuple[list[str], Skipped]:
+    """Each file under these paths and s3:// URLs, once. `own_paths` are for `FolderSource`."""
+    entered = set[Path]()
+    sources: list[RowSource] = [
+        S3PrefixSource(S3Path.parse(x)) if is_s3(x) else FolderSource(Path(x), own_paths, entered)
+        for x in names
+    ]
+    files = dict.fromkeys(str(row.image_url) for source in sources for row in source.rows())
+    example = next((x.skipped.example for x in sources if x.skipped.count), None)
+    return [*files], Skipped(count=sum(x.skipped.count for x in sources), example=example)

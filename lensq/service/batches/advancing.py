@@ -10,7 +10,8 @@ from functools import partial
 
 from lensq.infra.redis.fleet import OpenBatch
 from lensq.infra.redis.work_queue import ClaimState
-from lensq.infra.threads import map_ahead
+from lensq.infra.threads import for_each, map_ahead
+from lensq.protocol.answer_line import AnswerLine
 from lensq.protocol.batch import OUTPUT_KINDS
 from lensq.protocol.errors import Problem
 from lensq.protocol.file import FileObject
@@ -210,11 +211,10 @@ class _Advance:
                 lines = b"".join(segment.lines[kind] for segment in segments)
                 self._services.files.write_part(header.tenant, header.file_id(kind), part, lines)
         if header.output and not header.output.whole:
-            sink = self._io.sink(header.output)
+            sink, answers = self._io.sink(header.output), list[AnswerLine]()
             for (number, at), segment in zip(entry.counted + entry.closed, segments, strict=True):
-                for answer in self._chunk(number, 0).answers_ended_by(segment, at):
-                    sink.write(answer)
-            sink.close()
+                answers += self._chunk(number, 0).answers_ended_by(segment, at)
+            for_each(sink.write, answers)
             entry.notes = [*before.notes, *sink.problems][:MOST_NOTES]
         self._ledger.show_progress(entry)
         return entry

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from lensq.data.grants import Grants
 from lensq.data.sinks.s3_folder import OutputFolder, S3FolderSink
 from lensq.data.sources.base import RowSource
-from lensq.data.sources.formats import source_for, table_source
+from lensq.data.sources.formats import TableSource, source_for
 from lensq.data.streams import PARTS_AHEAD, as_stream
 from lensq.infra.redis.work_queue import Lane
 from lensq.infra.threads import map_ahead
@@ -42,7 +42,7 @@ class BatchIO:
         if header.input_file_id:
             file, parts = files.get(header.tenant, header.input_file_id)
             content = files.parts(header.tenant, file.id, range(parts))
-            return table_source(file.filename, lambda: as_stream(content), has_recipe), spec.recipe
+            return TableSource(file.filename, lambda: as_stream(content), has_recipe), spec.recipe
         url = str(self.grants.require(header.input_url or ""))
         return source_for(url, has_recipe=has_recipe, grants=self.grants), spec.recipe
 

@@ -11,10 +11,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import Self
 
-from lensq.data.sources.jsonl import MAX_ROWS
 from lensq.protocol.chat import ChatRequest, TextPart
 from lensq.protocol.errors import JobError
-from lensq.protocol.row import BatchRow
+from lensq.protocol.row import MAX_ROWS, BatchRow
 
 CHUNK_ROWS, CHUNK_BYTES = 64, 4 * 2**20
 LEAST_CHUNK_ROWS, LEAST_CHUNKS = 8, 16  # a small batch is cut finer, for several workers to share

@@ -12,9 +12,9 @@ from lensq.infra import s3_events
 from lensq.infra.s3 import S3Path, S3RefusalError
 from lensq.infra.s3_events import S3Events
 from lensq.infra.settings import LOCAL_TENANT
-from lensq.protocol.batch import CreateBatchRequest, Skipped
+from lensq.protocol.batch import CreateBatchRequest
 from lensq.protocol.errors import JobError
-from lensq.protocol.row import BatchRow
+from lensq.protocol.row import InputRow
 from lensq.service.batches.chunks import RowResult
 from lensq.service.batches.idempotency import Call
 from lensq.service.batches.service import BatchService
@@ -407,20 +407,13 @@ def test_a_retry_of_a_watched_batch_stamps_its_answers(services, box, events):
     assert S3Path(box.name, "out/a.json").head().metadata["lensq-stamp"]
 
 
-class UrlListSource:
-    skipped = Skipped(count=0, example=None)
-
-    def __init__(self, open_file, has_recipe):
-        self._open = open_file
-
-    def rows(self):
-        with self._open() as file:
-            for line, url in enumerate(file.read().decode().split(), 1):
-                yield BatchRow(line=line, custom_id=url, image_url=url)
+def read_urls(file):
+    for line, url in enumerate(file.read().decode().split(), 1):
+        yield InputRow(custom_id=url, image_url=url).numbered(line)
 
 
-def test_a_new_input_format_needs_only_its_source_and_an_entry(services, box, events, monkeypatch):
-    monkeypatch.setitem(TABLES, ".urls", UrlListSource)
+def test_a_new_input_format_needs_only_its_reader_and_an_entry(services, box, events, monkeypatch):
+    monkeypatch.setitem(TABLES, ".urls", read_urls)
     table = f"{box.url}/a {box.url}/b".encode()
     for key, data in {"a": "1", "b": "2", "in/t.urls": table, "in/lensq.json": recipe(box)}.items():
         box.put(key, data)

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lensq.data.sources import jsonl as rows
-from lensq.data.sources.jsonl import read_rows
+from lensq.data.sources.formats import TableSource
+from lensq.data.sources.jsonl import read_jsonl
 from lensq.data.streams import as_stream
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
@@ -20,7 +21,7 @@ RUBRICS = [letter * 700 for letter in "abc"]
 
 
 def read(data):
-    return list(read_rows(io.BytesIO(data), has_recipe=False))
+    return list(TableSource("a.jsonl", lambda: io.BytesIO(data), has_recipe=False).rows())
 
 
 @given(
@@ -33,7 +34,7 @@ def test_a_file_reads_the_same_however_it_was_saved_or_cut_into_parts(texts, end
     written = [json.dumps(row(n, text), ensure_ascii=False) for n, text in enumerate(texts)]
     data = end.join(written).encode(encoding)
     parts = (data[start : start + size] for start in range(0, len(data), size))
-    found = list(read_rows(as_stream(parts), has_recipe=False))
+    found = list(read_jsonl(as_stream(parts)))
     assert [x.body.messages[0].content[0].text for x in found] == texts
 
 

@@ -19,13 +19,9 @@ from lensq.workers.pipeline import Pipeline, Row, open_pipeline
 @dataclass
 class _TiledRow:
     request: ChatRequest
-    by_page = False
 
     async def fetch(self) -> Row:
         return Row("row", "tenant", self.request, [], bulk=True)
-
-    async def pages_to_do(self, count: int) -> list[int]:
-        return []
 
     async def commit(self, outcome: Outcome, page: int | None) -> None:
         if isinstance(outcome, Problem):
@@ -46,7 +42,7 @@ def _cpu_seconds() -> tuple[float, float]:
 
 
 async def measure(rows: int, tiles: int) -> None:
-    async with open_pipeline(ModelChoice("instant")) as pipeline:
+    async with open_pipeline(ModelChoice(model="instant")) as pipeline:
         await _answer(pipeline, 20, tiles)
         before, started = _cpu_seconds(), time.perf_counter()
         await _answer(pipeline, rows, tiles)

@@ -63,8 +63,8 @@ def choose_model(
     settings: Settings, model: str | None, device: str, dtype: str, quantize: str | None = None
 ) -> ModelChoice:
     name = settings.served(model) or str(model)
-    limits = settings.kv_cache_bytes, settings.step_tokens, settings.max_pixels
-    return ModelChoice(name, device, dtype, *limits, quantize)
+    limits = settings.model_dump(include={"kv_cache_bytes", "step_tokens", "max_pixels"})
+    return ModelChoice(model=name, device=device, dtype=dtype, quantize=quantize, **limits)
 
 
 def on_stop_signal(action: Callable[[], object]) -> None:

@@ -1,9 +1,8 @@
 """Call something again after a failure that may pass."""
 
-import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 
 def retry[T, E: Exception](
@@ -24,18 +23,6 @@ def retry[T, E: Exception](
                 raise
         time.sleep(pause)
     return action()
-
-
-async def retry_async[T](
-    action: Callable[[], Awaitable[T]], on: type[Exception], pauses: Iterable[float]
-) -> T:
-    """As `retry`, without blocking the event loop."""
-    for pause in pauses:
-        try:
-            return await action()
-        except on:
-            await asyncio.sleep(pause)
-    return await action()
 
 
 def backoff(first: float, longest: float) -> Iterator[float]:

@@ -11,10 +11,6 @@ _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"hei", b"hev", b"mif", b"msf")
 
 
-def may_have_pages(data: bytes) -> bool:
-    return container_of(data) is not None
-
-
 def container_of(data: bytes) -> Literal["PDF", "TIFF", "HEIF"] | None:
     """Needs only the first `HEAD_BYTES`."""
     if data.startswith(_PICTURES):  # whatever their metadata says

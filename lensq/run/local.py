@@ -114,14 +114,10 @@ class _RunItem:
     fetcher: ImageFetcher
     key: str = ""  # in the answer cache, once the images are fetched
 
-    @property
-    def by_page(self) -> bool:
-        return isinstance(self.given, str) or self.given.body is None
-
     async def fetch(self) -> Row | None:
         return await self.pipeline.fetch(self._fetch, bulk=True)
 
-    async def pages_to_do(self, count: int) -> list[int]:
+    async def _pages_to_do(self, count: int) -> list[int]:
         resume = self.work.resume_document
         return await self.pipeline.write(lambda: resume(self.given, self.key, count))
 
@@ -143,4 +139,5 @@ class _RunItem:
         self.key = self.work.cache.key_of(*images, row=row)
         if self.work.resume(given, self.key):
             return None
-        return Row.of(f"job_{self.key[:32]}", LOCAL_TENANT, request, images, bulk=True)
+        name, pages_to_do = f"job_{self.key[:32]}", None if row and row.body else self._pages_to_do
+        return Row(name, LOCAL_TENANT, request, [*images], bulk=True, pages_to_do=pages_to_do)

@@ -3,12 +3,11 @@
 import asyncio
 import logging
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 from lensq.data.fetch import is_at_hand
 from lensq.infra.redis.client import redis_may_fail
-from lensq.infra.retry import retry_async
 from lensq.infra.store.base import StoreError
 from lensq.protocol.answer_line import Outcome
 from lensq.protocol.result_line import row_id
@@ -56,8 +55,11 @@ class ClaimedChunk:
             raise
         finally:
             writer.cancel()
-        write = partial(self.pipeline.write, lambda: self._write(chunk))
-        return await retry_async(write, StoreError, LAST_WRITE_PAUSES)
+        for pause in LAST_WRITE_PAUSES:
+            with suppress(StoreError):
+                return await self.pipeline.write(lambda: self._write(chunk))
+            await asyncio.sleep(pause)
+        return await self.pipeline.write(lambda: self._write(chunk))
 
     async def _write_now_and_then(self, chunk: Chunk) -> None:
         while True:
@@ -103,10 +105,6 @@ class _ChunkRow:
     row: BatchRow
     pages: list[int] = field(default_factory=list)
 
-    @property
-    def by_page(self) -> bool:
-        return self.row.body is None
-
     async def fetch(self) -> Row:
         claim, request = self.claim, self.row.request(self.chunk.recipe)
         if is_at_hand(request):
@@ -115,9 +113,10 @@ class _ChunkRow:
             fetch = claim.sources.fetch
             images = await claim.pipeline.fetch(lambda: fetch(request, self.row.version), bulk=True)
         name = row_id(claim.key.batch, self.row.line, None)
-        return Row.of(name, claim.tenant, request, images, bulk=True)
+        pages_to_do = None if self.row.body else self._pages_to_do
+        return Row(name, claim.tenant, request, [*images], bulk=True, pages_to_do=pages_to_do)
 
-    async def pages_to_do(self, count: int) -> list[int]:
+    async def _pages_to_do(self, count: int) -> list[int]:
         """If another worker began the document, its pages stand as that one counted them."""
         missing = sorted(filter(None, [*self.chunk.missing(self.row)]))
         self.pages = missing or self.row.pages or [*range(1, count + 1)]

@@ -12,17 +12,12 @@ from lensq.workers.pipeline import Pipeline, Row
 
 
 class ClaimedJob:
-    by_page = False
-
     def __init__(self, services: Services, full_id: str, pipeline: Pipeline) -> None:
         self._services, self._full_id, self._pipeline = services, full_id, pipeline
         self._header: JobHeader | None = None
 
     async def fetch(self) -> Row | None:
         return await self._pipeline.fetch(self._fetch, bulk=False)
-
-    async def pages_to_do(self, count: int) -> list[int]:
-        raise NotImplementedError("a job sees all of a document's pages at once")
 
     async def commit(self, outcome: Outcome, page: int | None) -> None:
         if self._header is None:  # a worker of a later release may be able to read it
@@ -36,7 +31,7 @@ class ClaimedJob:
             return None
         self._header, request = started
         job_id, tenant = self._header.id, self._header.tenant
-        row = Row.of(job_id, tenant, request, self._services.fetcher(tenant).fetch(request))
+        row = Row(job_id, tenant, request, [*self._services.fetcher(tenant).fetch(request)])
         if not request.stream:
             return row
         publisher = publisher_for(str(self._services.settings.redis_url))

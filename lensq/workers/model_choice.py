@@ -6,25 +6,12 @@ from pathlib import Path
 from lensq.engine.options import EngineOptions
 
 
-@dataclass(frozen=True)
-class ModelChoice:
-    model: str  # a folder, `name` or `name@revision`
-    device: str = "auto"
-    dtype: str = "auto"
-    kv_cache_bytes: int | None = None
-    step_tokens: int | None = None
-    max_pixels: int | None = None
-    quantize: str | None = None
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice(EngineOptions):
+    """A model, with the options of the engine that runs it."""
 
-    @property
-    def options(self) -> EngineOptions:
-        return EngineOptions(
-            device=self.device,
-            dtype=self.dtype,
-            quantize=self.quantize,
-            kv_cache_bytes=self.kv_cache_bytes,
-            step_tokens=self.step_tokens,
-        )
+    model: str  # a folder, `name` or `name@revision`
+    max_pixels: int | None = None
 
     @property
     def source(self) -> tuple[str, str | None, int | None]:

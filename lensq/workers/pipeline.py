@@ -8,19 +8,19 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Protocol
 
 from lensq.engine.request import Delta, RequestError
 from lensq.grammar import trial
 from lensq.infra.processes import raise_open_file_limit
 from lensq.infra.store.base import StoreError
-from lensq.media.sniff import may_have_pages
+from lensq.media.sniff import container_of
 from lensq.media.source import DocumentPage, ImageSource
 from lensq.protocol.answer_line import Outcome, require_whole_json
 from lensq.protocol.chat import ChatRequest
@@ -35,6 +35,8 @@ from lensq.workers.preprocessor_pool import PreprocessorPool
 
 log = logging.getLogger(__name__)
 
+type PagesToDo = Callable[[int], Awaitable[list[int]]]  # of that many, those that need an answer
+
 
 @dataclass(frozen=True)
 class Row:
@@ -46,22 +48,15 @@ class Row:
     images: list[ImageSource]
     bulk: bool = False
     publish: Callable[[str], None] | None = None  # takes a streamed delta, and must not block
+    pages_to_do: PagesToDo | None = None  # if each page is a row; a chat request sees all at once
 
-    @classmethod
-    def of(
-        cls, name: str, tenant: str, request: ChatRequest, images: list[bytes], bulk: bool = False
-    ) -> Row:
-        for image in request.images():
+    def __post_init__(self) -> None:
+        for image in self.request.images():
             image.url = ""  # a data URL would be a second copy of the image
-        return cls(name, tenant, request, [*images], bulk)
 
 
 class WorkItem(Protocol):
     """Where a row comes from and where its outcomes go."""
-
-    @property
-    def by_page(self) -> bool:
-        """True if each page of a document is a row. A chat request sees all pages at once."""
 
     async def fetch(self) -> Row | None:
         """Return None if there is nothing left to do.
@@ -69,9 +64,6 @@ class WorkItem(Protocol):
         A `StoreError` or `OSError` is this machine's trouble, and ends the row's task with no
         outcome. Any other error becomes the row's outcome.
         """
-
-    async def pages_to_do(self, count: int) -> list[int]:
-        """Which of a document's `count` pages need an answer. Called only if `by_page`."""
 
     async def commit(self, outcome: Outcome, page: int | None) -> None: ...
 
@@ -121,43 +113,44 @@ class Pipeline:
         self._fetchers.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, item: WorkItem) -> None:
-        try:
-            if (row := await item.fetch()) is None:
-                return
-            document = await self._open_document(item, row) if item.by_page else None
-        except StoreError, OSError:
-            raise
-        except Exception as error:
-            await item.commit(_problem_of(error), None)
-        else:
-            await (self._run_pages(item, row, *document) if document else self._answer(item, row))
+        with ExitStack() as spool:
+            try:
+                if (row := await item.fetch()) is None:
+                    return None
+                pages = await self._pages_of(row, spool)
+            except StoreError, OSError:
+                raise
+            except Exception as error:
+                return await item.commit(_problem_of(error), None)
+            if pages is None:
+                return await self._answer(item, row)
+            return await self._run_pages(item, row, pages)
 
-    async def _open_document(self, item: WorkItem, row: Row) -> tuple[IO[bytes], list[int]] | None:
-        """Spool a document to a file and list its pages to do. None for a single picture."""
-        if not (isinstance(data := row.images[0], bytes) and may_have_pages(data)):
+    async def _pages_of(self, row: Row, spool: ExitStack) -> list[DocumentPage] | None:
+        """A document's pages to do, in a file that `spool` closes. None for a single picture."""
+        data = row.images[0] if row.images else None
+        if not (row.pages_to_do and isinstance(data, bytes) and container_of(data)):
             return None
         self.bulk.fetched(len(data))
-        with ExitStack() as stack:
-            file = stack.enter_context(tempfile.TemporaryFile())  # a kill cannot leave it behind
-            await asyncio.to_thread(file.write, data)
-            file.flush()
-            if not (count := await self._preprocessors.count_pages(_path(file))):
-                return None
-            pages = await item.pages_to_do(count)
-            stack.pop_all()
-        return file, pages
+        # It has no name, so a kill cannot leave it behind.
+        file = spool.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        await asyncio.to_thread(file.write, data)
+        file.flush()
+        path = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        if count := await self._preprocessors.count_pages(path):
+            return [DocumentPage(path, page) for page in await row.pages_to_do(count)]
+        file.close()
+        return None
 
-    async def _run_pages(self, item: WorkItem, row: Row, file: IO[bytes], pages: list[int]) -> None:
+    async def _run_pages(self, item: WorkItem, row: Row, pages: list[DocumentPage]) -> None:
         """Each page is admitted as a row, and the document itself no longer counts as one."""
         row.images.clear()
         self.bulk.release()
-        with file:
-            async with asyncio.TaskGroup() as group, self._bulk_turn:
-                for page in pages:
-                    await self.bulk.room()
-                    image = DocumentPage(_path(file), page)
-                    page_row = replace(row, id=f"{row.id}-{page}", images=[image])
-                    self.bulk.add(group.create_task(self._answer(item, page_row, page)))
+        async with asyncio.TaskGroup() as group, self._bulk_turn:
+            for page in pages:
+                await self.bulk.room()
+                page_row = replace(row, id=f"{row.id}-{page.number}", images=[page])
+                self.bulk.add(group.create_task(self._answer(item, page_row, page.number)))
 
     async def _answer(self, item: WorkItem, row: Row, page: int | None = None) -> None:
         try:
@@ -205,10 +198,6 @@ def _problem_of(error: Exception) -> Problem:
         return error.problem
     log.error("a row failed", exc_info=error)
     return Problem(code="engine_error", message=f"lensq failed on this job: {type(error).__name__}")
-
-
-def _path(file: IO[bytes]) -> Path:
-    return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
 
 @asynccontextmanager

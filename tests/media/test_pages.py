@@ -12,7 +12,7 @@ from PIL import Image
 
 from lensq.media import document as common
 from lensq.media.images import count_pages, pictures_of
-from lensq.media.sniff import may_have_pages
+from lensq.media.sniff import container_of
 from lensq.media.source import DocumentPage
 from lensq.protocol.errors import JobError
 from tests.support.documents import QUARTERS, made, pdf_of, stream, tiff_of
@@ -61,7 +61,7 @@ def same(pictures, expected):
     ids=["PDF", "HEIC", "TIFF", "compressed TIFF"],
 )
 def test_each_page_alone_is_that_page_of_the_whole(stored, data):
-    assert may_have_pages(data)
+    assert container_of(data)
     path = stored(data)
     alone = [x for n in range(count_pages(path)) for x in pictures_of(DocumentPage(path, n + 1))]
     assert same(alone, pictures_of(data))
@@ -71,7 +71,7 @@ def test_each_page_alone_is_that_page_of_the_whole(stored, data):
 def test_a_plain_picture_has_no_pages_but_a_pdf_of_one_has(stored):
     avif = encoded(SCANS[0], "AVIF")
     plain = [b"", Picture(2, 2).png(), avif, avif.replace(b"ftypavif", b"ftypmif1")]
-    assert not any(map(may_have_pages, plain))
+    assert not any(map(container_of, plain))
     for data in [*plain, tiff_of(SCANS[0]), made("thumbnail.heic")]:
         assert count_pages(stored(data)) is None
     assert count_pages(stored(pdf_of(""))) == 1

@@ -9,7 +9,10 @@ from PIL import Image
 
 import lensq
 from lensq.client import images
-from lensq.media.thumbnails import Thumbnails
+from lensq.infra.processes import python_module
+from lensq.infra.sandbox import SandboxPool
+from lensq.media import thumbnails
+from lensq.media.thumbnails import thumbnail_of
 from lensq.protocol.errors import JobError
 from tests.support.documents import pdf_of
 from tests.support.samples import Picture, ask, encoded, for_api
@@ -85,15 +88,19 @@ def test_an_object_that_has_changed_is_not_shown_beside_the_old_ones_answer(clie
     assert seen(row) == "image_changed"
 
 
-def test_a_decoder_has_bounded_memory_and_one_that_hangs_costs_one_thumbnail():
-    thumbnails, before = Thumbnails(), psutil.Process().children()
-    drawn = thumbnails.draw(WIDE.png(), 1, 60)
+def test_a_decoder_has_bounded_memory_and_one_that_hangs_costs_one_thumbnail(monkeypatch):
+    command, limit = python_module(thumbnails.__name__), thumbnails.MEMORY_BYTES
+    monkeypatch.setattr(
+        thumbnails, "_sandboxes", SandboxPool(1, command, thumbnails.REPLIES, limit)
+    )
+    before = psutil.Process().children()
+    drawn = thumbnail_of(WIDE.png(), 1, 60)
     [child] = [x for x in psutil.Process().children() if x not in before]
     assert child.rlimit(psutil.RLIMIT_DATA)[0] == 3 * 2**30
     os.kill(child.pid, signal.SIGSTOP)
-    thumbnails.seconds = 0.1
+    monkeypatch.setattr(thumbnails, "SECONDS", 0.1)
     with pytest.raises(JobError, match="too much time"):
-        thumbnails.draw(TALL.png(), 1, 60)
-    thumbnails.seconds = 60
+        thumbnail_of(TALL.png(), 1, 60)
+    monkeypatch.setattr(thumbnails, "SECONDS", 60)
     assert not child.is_running()
-    assert thumbnails.draw(WIDE.png(), 1, 60) == drawn
+    assert thumbnail_of(WIDE.png(), 1, 60) == drawn

@@ -36,7 +36,8 @@ class Recorder(Observer):
 
 @pytest.fixture(scope="module")
 def executor(tiny):
-    with closing(LocalExecutor(ModelChoice(str(tiny), "cpu", "float32"), Settings())) as executor:
+    choice = ModelChoice(model=str(tiny), device="cpu", dtype="float32")
+    with closing(LocalExecutor(choice, Settings())) as executor:
         yield executor
 
 

@@ -42,14 +42,15 @@ def test_a_copy_of_a_model_has_its_fingerprint_and_a_worker_ends_if_its_weights_
     (copy / "README.md").write_text("It changes no answer.")
 
     async def scenario():
-        first, second = (EngineClient(ModelChoice(str(x), "cpu", "float32")) for x in (tiny, copy))
+        choices = (ModelChoice(model=str(x), device="cpu", dtype="float32") for x in (tiny, copy))
+        first, second = map(EngineClient, choices)
         keepers = [asyncio.create_task(x.keep_running()) for x in (first, second)]
         assert (await first.loaded).fingerprint == (await second.loaded).fingerprint
         keepers[0].cancel()
         weights = bytearray((path := min(copy.glob("*.safetensors"))).read_bytes())
         weights[-2] ^= 1
         path.write_bytes(weights)
-        second._child.give_up("was stopped")
+        second._child.process.stop()
         with pytest.raises(WorkerError, match="changed while in use"):
             await asyncio.wait_for(keepers[1], 300)
 

@@ -31,7 +31,7 @@ def instant_children(monkeypatch):
 
 
 class Unfetchable:
-    by_page, outcome = False, None
+    outcome = None
 
     def __init__(self, error):
         self.error = error
@@ -56,7 +56,7 @@ def test_a_fetch_error_fails_the_row_unless_the_store_is_at_fault(bulk):
     buggy, outage = Unfetchable(KeyError("secret")), Unfetchable(StoreError("down"))
 
     async def scenario():
-        async with open_pipeline(ModelChoice("instant")) as pipeline:
+        async with open_pipeline(ModelChoice(model="instant")) as pipeline:
             for item in (refused, buggy, outage):
                 await run(pipeline, item, bulk)
 
@@ -69,7 +69,7 @@ def test_a_fetch_error_fails_the_row_unless_the_store_is_at_fault(bulk):
 
 
 class TextRow:
-    by_page, outcome = False, None
+    outcome = None
 
     def __init__(self, tiles=0, title=None):
         form = title and {"type": "json_schema", "json_schema": {"schema": {"title": title}}}
@@ -88,7 +88,7 @@ class TextRow:
 
 def run_jobs(*waves):
     async def scenario():
-        async with open_pipeline(ModelChoice("instant")) as pipeline:
+        async with open_pipeline(ModelChoice(model="instant")) as pipeline:
             for rows in waves:
                 await asyncio.gather(*map(pipeline.start, rows))
 
@@ -125,7 +125,7 @@ def shared_memory_held():
 
 def test_shared_memory_is_freed_when_its_row_ends_or_is_cancelled_with_no_help_from_the_collector():
     async def scenario():
-        async with open_pipeline(ModelChoice("instant-0.05")) as pipeline:
+        async with open_pipeline(ModelChoice(model="instant-0.05")) as pipeline:
             tasks = [pipeline.start(row) for row in rows]
             await asyncio.to_thread(eventually, lambda: shared_memory_held() >= 10, 30)
             for task in tasks[5:]:
@@ -148,7 +148,7 @@ def test_a_low_limit_on_open_files_admits_fewer_rows(monkeypatch):
     monkeypatch.setattr(pipeline_module, "raise_open_file_limit", lambda: 40)
 
     async def scenario():
-        async with open_pipeline(ModelChoice("instant")) as pipeline:
+        async with open_pipeline(ModelChoice(model="instant")) as pipeline:
             return await pipeline.bulk_room()
 
     assert asyncio.run(scenario()) == 10
@@ -166,7 +166,7 @@ def test_a_sandbox_that_fails_to_start_once_does_not_condemn_the_schema(monkeypa
     first, second = TextRow(title="unlucky"), TextRow(title="unlucky")
 
     async def scenario():
-        async with open_pipeline(ModelChoice("instant")) as pipeline:
+        async with open_pipeline(ModelChoice(model="instant")) as pipeline:
             for item in (first, second):
                 await pipeline.start(item)
 
@@ -187,7 +187,7 @@ def test_a_chunk_of_a_batch_that_has_ended_is_dropped_unanswered(tmp_path, redis
     services.queue.add("m", full_id, "batches")  # as if the task had died before it dequeued it
 
     async def scenario():
-        async with open_pipeline(ModelChoice("instant")) as pipeline:
+        async with open_pipeline(ModelChoice(model="instant")) as pipeline:
             await (chunk := ClaimedChunk(services, full_id, pipeline)).start()
             return chunk.results
 

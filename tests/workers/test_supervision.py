@@ -79,7 +79,7 @@ def test_a_job_that_brings_a_preprocessor_down_twice_fails_alone(starts, word, c
 @pytest.mark.parametrize(("word", "cause"), [("die", "crashed"), ("hang", "did not answer in 1")])
 def test_a_job_that_brings_the_engine_down_twice_alone_fails_alone(starts, word, cause):
     async def scenario():
-        client = engine_client.EngineClient(ModelChoice(""))
+        client = engine_client.EngineClient(ModelChoice(model=""))
         requests = [request_saying(x, n) for n, x in enumerate(["a", word, "b", "c"])]
         return await beside(client.keep_running(), map(client.answer, requests))
 
@@ -99,7 +99,7 @@ def test_a_frozen_engine_fails_the_health_check_until_another_has_loaded(starts,
         return httpx2.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).status_code
 
     async def scenario():
-        client = engine_client.EngineClient(ModelChoice(""), health)
+        client = engine_client.EngineClient(ModelChoice(model=""), health)
 
         async def watch():
             for status in (200, 503, 200):
@@ -142,8 +142,6 @@ def test_a_preprocessor_that_died_while_idle_costs_the_next_job_nothing(starts, 
 
 
 class PictureJob:
-    by_page = False
-
     def __init__(self, picture, tokens=TOKENS):
         self.picture, self.tokens, self.outcome = picture, tokens, None
 
@@ -161,7 +159,7 @@ def test_the_real_pipeline_survives_killed_children_and_drops_cancelled_rows(tin
     rows = [PictureJob(Picture(60, 60, seed, "low"), 300) for seed in range(4)]
 
     async def scenario():
-        async with open_pipeline(ModelChoice(tiny, dtype="float32")) as pipeline:
+        async with open_pipeline(ModelChoice(model=tiny, dtype="float32")) as pipeline:
             room = await pipeline.single.room()
             tasks = [pipeline.start(row) for row in rows]
             assert await pipeline.single.room() == room - len(rows)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from lensq.api.dependencies import MAX_BODY_BYTES, AppServices, Caller, body_within
 from lensq.infra.store.base import BusyError
-from lensq.media.thumbnails import Thumbnails
+from lensq.media.thumbnails import thumbnail_of
 from lensq.protocol.chat import TextPart
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
@@ -20,7 +20,7 @@ from lensq.service.batches.service import BatchService
 router = APIRouter(prefix="/v1")
 
 # Their own threads, so that slow downloads neither hold up other routes nor fill the memory.
-_threads, _thumbnails = ThreadPoolExecutor(6, "thumbnail"), Thumbnails()
+_threads = ThreadPoolExecutor(6, "thumbnail")
 _bodies = threading.Semaphore(8)  # the most uploads held in memory
 
 ROW = "/batches/{batch_id}/rows/{chunk}/{line}"
@@ -94,5 +94,5 @@ async def of_body(request: Request, _: Caller, page: PageQuery = 1, side: Side =
 
 
 async def _drawn(fetch: Callable[[], bytes], page: int, side: int) -> Response:
-    drawing = _threads.submit(lambda: _thumbnails.draw(fetch(), page, side))
+    drawing = _threads.submit(lambda: thumbnail_of(fetch(), page, side))
     return Response(await asyncio.wrap_future(drawing), headers=HEADERS, media_type="image/jpeg")

@@ -37,7 +37,7 @@ def main() -> None:
     with loading(parent, choice.model):
         checkpoint = Checkpoint(*choice.source)
         parent.send([LocalCheckpoint(checkpoint.name, str(checkpoint.folder), choice.max_pixels)])
-        engine = Engine(checkpoint, choice.options)
+        engine = Engine(checkpoint, choice)
         files = digest_of_files(_files_of(checkpoint))
     device, precision = str(engine.runtime.device), engine.runtime.precision
     fingerprint = system_fingerprint(files, precision, choice.max_pixels)

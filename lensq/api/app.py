@@ -9,19 +9,19 @@ from pydantic import BaseModel
 from lensq.api.auth import Access
 from lensq.api.errors import handle_errors
 from lensq.api.routes import batches, files, jobs, monitoring, openai, page, thumbnails
-from lensq.api.waiting import Waiting
+from lensq.api.waiting import AsyncJobs
 from lensq.protocol.batch import CreateBatchRequest
 from lensq.protocol.chat import ChatRequest
 from lensq.service.services import Services
 
 
 def create_app(services: Services) -> FastAPI:
-    waiting = Waiting(services)
+    async_jobs = AsyncJobs(services)
     # The stock documentation pages load scripts from elsewhere.
     app = FastAPI(
-        title="lensq", docs_url=None, redoc_url=None, lifespan=lambda _: waiting.listening()
+        title="lensq", docs_url=None, redoc_url=None, lifespan=lambda _: async_jobs.listening()
     )
-    app.state.services, app.state.waiting = services, waiting
+    app.state.services, app.state.jobs = services, async_jobs
     app.state.access = Access(services.settings)
     for routes in (jobs, openai, batches, files, thumbnails, page, monitoring):
         app.include_router(routes.router)
@@ -47,7 +47,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._app.state.waiting.close()
+        self._app.state.jobs.close()
         await super().shutdown(sockets)
 
 

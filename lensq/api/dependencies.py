@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from lensq.api.waiting import Waiting
+from lensq.api.waiting import AsyncJobs
 from lensq.protocol.batch import CreateBatchRequest
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError, describe
@@ -31,9 +31,9 @@ async def _services(request: Request) -> Services:
     return services
 
 
-async def _waiting(request: Request) -> Waiting:
-    waiting: Waiting = request.app.state.waiting
-    return waiting
+async def _jobs(request: Request) -> AsyncJobs:
+    jobs: AsyncJobs = request.app.state.jobs
+    return jobs
 
 
 async def _tenant(request: Request) -> str:
@@ -64,13 +64,11 @@ async def _parsed[M: BaseModel](request: Request, kind: type[M], most: int) -> M
         raise describe(error.errors(include_input=False)[0]) from error
 
 
-async def _chat_request(request: Request, _: Annotated[str, Depends(_tenant)]) -> ChatRequest:
+async def _chat_request(request: Request, _: Caller) -> ChatRequest:
     return await _parsed(request, ChatRequest, MAX_BODY_BYTES)
 
 
-async def _batch_request(
-    request: Request, _: Annotated[str, Depends(_tenant)]
-) -> CreateBatchRequest:
+async def _batch_request(request: Request, _: Caller) -> CreateBatchRequest:
     return await _parsed(request, CreateBatchRequest, 2 * MAX_RECIPE_BYTES)
 
 
@@ -87,7 +85,7 @@ async def _wait_seconds(prefer: Annotated[str, Header()] = "") -> int:
 
 
 AppServices = Annotated[Services, Depends(_services)]
-Waiter = Annotated[Waiting, Depends(_waiting)]
+AppJobs = Annotated[AsyncJobs, Depends(_jobs)]
 Caller = Annotated[str, Depends(_tenant)]
 Body = Annotated[ChatRequest, Depends(_chat_request)]
 WaitSeconds = Annotated[int, Depends(_wait_seconds)]

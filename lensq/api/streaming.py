@@ -23,7 +23,7 @@ from lensq.protocol.job import JobObject
 KEEP_ALIVE_SECONDS = 10
 HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-Update = StreamDelta | ChatCompletion | Exception
+Update = StreamDelta | ChatCompletion
 
 
 class EventWriter:
@@ -58,18 +58,12 @@ class EventWriter:
             delta["content"] = text
         return self._chunk(index, delta, logprobs=entries)
 
-    def closing(self, outcome: ChatCompletion | Exception) -> Iterator[str]:
-        if isinstance(outcome, Exception):
-            yield _error(outcome)
-            return
-        if not all(map(self._extends, outcome.choices)):
-            message = "the job was restarted and gave another answer; send the request again"
-            yield _error(JobError("stream_interrupted", message))
-            return
+    def closing(self, outcome: ChatCompletion) -> Iterator[str]:
+        rests = [self._rest(choice) for choice in outcome.choices]
         self._head["system_fingerprint"] = outcome.system_fingerprint  # another worker's, perhaps
         whole = outcome.model_dump(include={"prompt_token_ids"})
-        for choice in outcome.choices:
-            if any(rest := self._rest(choice)):
+        for choice, rest in zip(outcome.choices, rests, strict=True):
+            if any(rest):
                 yield self.delta(choice.index, *rest)
             fields = choice.model_dump(exclude={"index", "message", "logprobs"})
             yield self._chunk(choice.index, {}, whole, **fields)
@@ -77,21 +71,17 @@ class EventWriter:
             yield _event(self._head | {"choices": [], "usage": outcome.usage.model_dump()})
         yield "data: [DONE]\n\n"
 
-    def _extends(self, choice: Choice) -> bool:
-        text, tokens = "".join(self._texts[choice.index]), self._tokens[choice.index]
-        spelled = [entry.bytes for entry in _entries(choice)[: len(tokens)]]
-        reasoning = "".join(self._reasoning[choice.index])
-        return (
-            (choice.message.reasoning_content or "").startswith(reasoning)
-            and choice.message.content.startswith(text)
-            and spelled == tokens
-        )
-
     def _rest(self, choice: Choice) -> tuple[str, str, list[TokenLogprob]]:
-        reasoned = sum(map(len, self._reasoning[choice.index]))
-        reasoning = (choice.message.reasoning_content or "")[reasoned:]
-        characters, tokens = sum(map(len, self._texts[choice.index])), self._tokens[choice.index]
-        return reasoning, choice.message.content[characters:], _entries(choice)[len(tokens) :]
+        """What no delta has said. Raises `JobError` unless the choice begins with what they did."""
+        reasoning, text = choice.message.reasoning_content or "", choice.message.content
+        entries = choice.logprobs.content if choice.logprobs else []
+        reasoned, said = "".join(self._reasoning[choice.index]), "".join(self._texts[choice.index])
+        tokens = self._tokens[choice.index]
+        spelled = [entry.bytes for entry in entries[: len(tokens)]]
+        if not (reasoning.startswith(reasoned) and text.startswith(said) and spelled == tokens):
+            message = "the job was restarted and gave another answer; send the request again"
+            raise JobError("stream_interrupted", message)
+        return reasoning[len(reasoned) :], text[len(said) :], entries[len(tokens) :]
 
     def _chunk(
         self, index: int, delta: dict[str, str], extras: dict[str, Any] | None = None, **fields: Any
@@ -106,20 +96,30 @@ class Feed:
     def __init__(
         self, subscriber: Subscriber, full_id: str, result: Awaitable[ChatCompletion]
     ) -> None:
-        self.updates = asyncio.Queue[Update]()
+        self._updates = asyncio.Queue[Update | Exception]()
         self._attempt: str | None = None
         self._serial: int | None = 0  # of the delta that is due; None after a gap
         # It outlives the response, so that `result` can cancel the job after a hang-up.
         self._task = asyncio.create_task(self._follow(subscriber, full_id, result))
+
+    async def next(self, seconds: float | None = None) -> Update | None:
+        """None if nothing comes within `seconds`. Raises what `result` raised."""
+        try:
+            update = await asyncio.wait_for(self._updates.get(), seconds)
+        except TimeoutError:
+            return None
+        if isinstance(update, Exception):
+            raise update
+        return update
 
     async def _follow(
         self, subscriber: Subscriber, full_id: str, result: Awaitable[ChatCompletion]
     ) -> None:
         with subscriber.listening(token_channel(full_id), self._hear):
             try:
-                self.updates.put_nowait(await result)
+                self._updates.put_nowait(await result)
             except Exception as error:
-                self.updates.put_nowait(error)
+                self._updates.put_nowait(error)
 
     def _hear(self, line: str) -> None:
         try:
@@ -129,46 +129,30 @@ class Feed:
         self._attempt = self._attempt or delta.attempt
         if (delta.attempt, delta.serial) == (self._attempt, self._serial):
             self._serial = delta.serial + 1
-            self.updates.put_nowait(delta)
+            self._updates.put_nowait(delta)
         elif delta.attempt == self._attempt:
             self._serial = None
 
 
 async def stream(feed: Feed, writer: EventWriter) -> StreamingResponse:
     """The response begins with the first token, so an error before that has its own status."""
-    first = await feed.updates.get()
-    if isinstance(first, Exception):
-        raise first
-    events = _events(first, feed, writer)
+    events = _events(await feed.next(), feed, writer)
     return StreamingResponse(events, media_type="text/event-stream", headers=HEADERS)
 
 
-async def _events(
-    first: StreamDelta | ChatCompletion, feed: Feed, writer: EventWriter
-) -> AsyncIterator[str]:
-    yield writer.opening(first.system_fingerprint)
-    update: Update | None = first
-    while not isinstance(update, ChatCompletion | Exception):
-        if update:
-            yield writer.delta(update.index, update.reasoning, update.text, update.logprobs)
-        else:
-            yield ": keep-alive\n\n"
-        try:
-            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                update = await feed.updates.get()
-        except TimeoutError:
-            update = None
-    yield "".join(writer.closing(update))
-
-
-def _entries(choice: Choice) -> list[TokenLogprob]:
-    return choice.logprobs.content if choice.logprobs else []
-
-
-def _error(error: Exception) -> str:
-    if not isinstance(error, JobError):
-        raise error
-    return _event(ErrorBody.of(JobError.of(error), 500).model_dump())
+async def _events(update: Update | None, feed: Feed, writer: EventWriter) -> AsyncIterator[str]:
+    assert update
+    yield writer.opening(update.system_fingerprint)
+    try:
+        while not isinstance(update, ChatCompletion):
+            if update:
+                yield writer.delta(update.index, update.reasoning, update.text, update.logprobs)
+            else:
+                yield ": keep-alive\n\n"
+            update = await feed.next(KEEP_ALIVE_SECONDS)
+        yield "".join(writer.closing(update))
+    except JobError as error:
+        yield _event(ErrorBody.of(JobError.of(error), 500).model_dump())
 
 
 def _event(body: dict[str, Any]) -> str:

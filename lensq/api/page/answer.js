@@ -1,7 +1,7 @@
 // What the model said: text, the fields of its JSON, or each label's probability.
 
 import { h } from "./dom.js";
-import { bar } from "./standing.js";
+import { bar } from "./progress.js";
 
 const MOST_LABELS = 6;
 const LOW_COVERAGE = 0.5;

@@ -3,10 +3,10 @@
 import { create, json, poll } from "./api.js";
 import { button, complain, fill, h, number, redraw } from "./dom.js";
 import { Rows } from "./rows.js";
-import { badge, isOpen, progress, titleOf, waits } from "./standing.js";
+import { badge, isOpen, progress, titleOf, waits } from "./progress.js";
 
 export function batchView(id, signal) {
-  const [head, actions, standing] = [h("h1"), h("div.actions"), h("div")];
+  const [head, actions, summary] = [h("h1"), h("div.actions"), h("div")];
   const [tabs, shown] = [h("div.tabs"), h("div")];
   const lists = { output: new Rows(id, "output", signal), errors: new Rows(id, "errors", signal) };
   let batch, chosen;
@@ -41,7 +41,7 @@ export function batchView(id, signal) {
       isOpen(batch) && batch.status !== "cancelling" && button("", "Cancel", cancel),
       !isOpen(batch) && failed > 0 && button("", "Retry failed rows", retry),
     ]);
-    redraw(standing, batch, () => [progress(batch), notes(batch)]);
+    redraw(summary, batch, () => [progress(batch), notes(batch)]);
     drawTabs.forEach((each) => each(counts, kind));
     if (shown.firstChild !== lists[kind].element) fill(shown, lists[kind].element);
     view.hidden = false;
@@ -49,7 +49,7 @@ export function batchView(id, signal) {
   }
 
   const view = h("div", { hidden: true },
-    h("div.heading", head, actions), h("div.panel", standing), tabs, shown);
+    h("div.heading", head, actions), h("div.panel", summary), tabs, shown);
   poll(signal, async () => {
     batch = await json(`batches/${id}`, { signal });
     await draw();

@@ -2,7 +2,7 @@
 
 import { json, poll } from "./api.js";
 import { button, h, redraw } from "./dom.js";
-import { badge, progress, titleOf } from "./standing.js";
+import { badge, progress, titleOf } from "./progress.js";
 
 export function batchesView(signal) {
   const list = h("div.batches");

@@ -3,9 +3,8 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from fastapi.concurrency import run_in_threadpool
 
-from lensq.api.dependencies import AppServices, Body, Caller, IdempotencyKey, Waiter, WaitSeconds
+from lensq.api.dependencies import AppJobs, AppServices, Body, Caller, IdempotencyKey, WaitSeconds
 from lensq.api.listing import Deleted, ListPage
 from lensq.protocol.errors import JobError
 from lensq.protocol.job import JobObject
@@ -16,8 +15,7 @@ router = APIRouter(prefix="/v1/jobs")
 
 @router.post("")
 async def submit(
-    services: AppServices,
-    waiting: Waiter,
+    jobs: AppJobs,
     tenant: Caller,
     body: Body,
     wait: WaitSeconds,
@@ -26,9 +24,8 @@ async def submit(
 ) -> JobObject:
     if body.stream:
         raise JobError("unsupported_parameter", "only /v1/chat/completions can stream", "stream")
-    job = await run_in_threadpool(JobService(services).submit, tenant, body, key)
-    body.messages.clear()  # the store has its images, and the wait may be long
-    job = await waiting.until_ended(tenant, job, wait)
+    job = await jobs.submit(tenant, body, key)
+    job = await jobs.until_ended(tenant, job, wait)
     response.status_code = 200 if job.ended else 202
     return job
 
@@ -44,11 +41,8 @@ def list_jobs(
 
 
 @router.get("/{job_id}")
-async def get(
-    services: AppServices, waiting: Waiter, tenant: Caller, job_id: str, wait: WaitSeconds
-) -> JobObject:
-    job = await run_in_threadpool(JobService(services).get, tenant, job_id)
-    return await waiting.until_ended(tenant, job, wait)
+async def get(jobs: AppJobs, tenant: Caller, job_id: str, wait: WaitSeconds) -> JobObject:
+    return await jobs.until_ended(tenant, await jobs.get(tenant, job_id), wait)
 
 
 @router.post("/{job_id}/cancel")

@@ -24,7 +24,7 @@ _threads = ThreadPoolExecutor(6, "thumbnail")
 _bodies = threading.Semaphore(8)  # the most uploads held in memory
 
 ROW = "/batches/{batch_id}/rows/{chunk}/{line}"
-Place = Annotated[int, Path(ge=0, lt=2**53, description="From the row's result.")]
+RowNumber = Annotated[int, Path(ge=0, lt=2**53, description="From the row's result.")]
 PageQuery = Annotated[int, Query(ge=1, le=2**31)]
 Side = Annotated[int, Query(ge=16, le=2048, description="The most pixels each way.")]
 SIDE = 384
@@ -48,7 +48,7 @@ class RowAsked(BaseModel):
 
 @router.get(ROW)
 def row_asked(
-    services: AppServices, tenant: Caller, batch_id: str, chunk: Place, line: Place
+    services: AppServices, tenant: Caller, batch_id: str, chunk: RowNumber, line: RowNumber
 ) -> RowAsked:
     row, recipe = BatchService(services).row(tenant, batch_id, chunk, line)
     if row.problem:
@@ -63,8 +63,8 @@ async def of_row(
     services: AppServices,
     tenant: Caller,
     batch_id: str,
-    chunk: Place,
-    line: Place,
+    chunk: RowNumber,
+    line: RowNumber,
     image: Annotated[int, Query(ge=0, lt=2**31)] = 0,
     page: PageQuery = 1,
     side: Side = SIDE,

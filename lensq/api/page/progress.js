@@ -1,4 +1,4 @@
-// How a batch stands, in the list and on its own.
+// A batch's title, status and progress, in the list and on its own.
 
 import { duration, h, number } from "./dom.js";
 

@@ -97,19 +97,15 @@ class S3Path:
         except S3RefusalError:
             return S3Object(self)
 
+    def write(self, data: bytes, **options: Any) -> None:
+        with s3() as client:
+            client.put_object(Bucket=self.bucket, Key=self.key, Body=data, **options)
+
     def replace(self, old: S3Object | None, data: bytes, metadata: dict[str, str]) -> bool:
         """Write JSON, unless the object is no longer `old`."""
         condition: dict[str, Any] = {"IfMatch": old.etag} if old else {"IfNoneMatch": "*"}
         try:
-            with s3() as client:
-                client.put_object(
-                    Bucket=self.bucket,
-                    Key=self.key,
-                    Body=data,
-                    Metadata=metadata,
-                    ContentType="application/json",
-                    **condition,
-                )
+            self.write(data, Metadata=metadata, ContentType="application/json", **condition)
         except S3RefusalError as refusal:
             if refusal.code in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
                 return False

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import batched
 from urllib.parse import unquote_plus
 
 import boto3
@@ -61,8 +62,7 @@ class S3Events:
         return messages
 
     def delete(self, messages: list[SqsMessage]) -> None:
-        for first in range(0, len(messages), PAGE):
-            page = enumerate(messages[first : first + PAGE])
+        for page in batched(enumerate(messages), PAGE, strict=False):
             with _as_store_error():
                 self._sqs.delete_message_batch(
                     QueueUrl=self._url,

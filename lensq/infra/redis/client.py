@@ -23,7 +23,7 @@ OPTIONS: dict[str, Any] = {
 
 
 class RedisClient:
-    def __init__(self, url: str, prelude: str) -> None:
+    def __init__(self, url: str, prelude: str = "") -> None:
         """`prelude` is Lua that every script starts with."""
         self._redis: Any = redis.Redis.from_url(url, max_connections=1024, **OPTIONS)
         self._script = cache(lambda script: self._redis.register_script(prelude + script))

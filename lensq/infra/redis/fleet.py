@@ -22,9 +22,6 @@ class OpenBatch:
 class Fleet(RedisClient):
     """A report counts until its `seconds` are over. Methods raise `QueueError`."""
 
-    def __init__(self, url: str) -> None:
-        super().__init__(url, prelude="")
-
     def add(self, model: str, counts: Mapping[str, float]) -> None:
         with self._redis.pipeline() as together:
             for name, count in counts.items():

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from functools import cache
+from queue import SimpleQueue
 
 import redis
 
@@ -22,29 +23,22 @@ PAUSE_SECONDS = 0.01  # lines that come within this time travel together
 class Publisher:
     def __init__(self, url: str) -> None:
         self._redis = redis.Redis.from_url(url, **OPTIONS)
-        self._changed = threading.Condition()
-        self._pending: dict[str, list[str]] = {}
+        self._lines = SimpleQueue[tuple[str, str]]()
         threading.Thread(target=self._run, name="publish", daemon=True).start()
 
     def send(self, full_id: str, line: str) -> None:
-        with self._changed:
-            self._pending.setdefault(full_id, []).append(line)
-            self._changed.notify()
+        self._lines.put((full_id, line))
 
     def _run(self) -> None:
-        unheard_since: dict[str, float] = {}
+        pending, unheard_since = dict[str, list[str]](), dict[str, float]()
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._pending)
-                batch, self._pending = self._pending, {}
-            unheard, now = self._publish(batch), time.monotonic()
-            waited = {full_id: unheard_since.get(full_id, now) for full_id in unheard}
-            unheard_since = {
-                x: since for x, since in waited.items() if now - since < UNHEARD_SECONDS
-            }
-            with self._changed:
-                for full_id in unheard_since:
-                    self._pending[full_id] = batch[full_id] + self._pending.get(full_id, [])
+            while not pending or not self._lines.empty():
+                full_id, line = self._lines.get()
+                pending.setdefault(full_id, []).append(line)
+            unheard, now = self._publish(pending), time.monotonic()
+            since = {full_id: unheard_since.get(full_id, now) for full_id in unheard}
+            unheard_since = {x: at for x, at in since.items() if now - at < UNHEARD_SECONDS}
+            pending = {full_id: pending[full_id] for full_id in unheard_since}
             time.sleep(PAUSE_SECONDS)
 
     def _publish(self, batch: dict[str, list[str]]) -> list[str]:

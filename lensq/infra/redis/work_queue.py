@@ -106,10 +106,9 @@ class WorkQueue(RedisClient):
 
     def length(self, model: str, lane: Lane) -> tuple[int, float]:
         """With the time at which its first full id was added."""
-        first = self._redis.xrange(stream := _stream(model, lane), count=1)
-        return (
-            (self._redis.xlen(stream), int(first[0][0].split("-")[0]) / 1000) if first else (0, 0)
-        )
+        if not (first := self._redis.xrange(stream := _stream(model, lane), count=1)):
+            return 0, 0
+        return self._redis.xlen(stream), int(first[0][0].split("-")[0]) / 1000
 
     def unknown(self, full_ids: list[str]) -> list[str]:
         return list(self._run(_UNKNOWN, *full_ids))

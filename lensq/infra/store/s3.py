@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import batched
 
 from lensq.infra.s3 import S3Path, S3RefusalError, s3
 from lensq.infra.store.base import StoreEntry, StoreError, UnsafeStoreError
@@ -35,21 +35,18 @@ class S3Store:
         path = self._root / key
         for attempt in range(CONFLICT_TRIES):
             try:
-                with s3() as client:
-                    client.put_object(Bucket=path.bucket, Key=path.key, Body=data, IfNoneMatch="*")
+                path.write(data, IfNoneMatch="*")
+                return True
             except S3RefusalError as refusal:
                 if refusal.code == "PreconditionFailed":
                     return False
                 if refusal.code != "ConditionalRequestConflict":
                     raise
                 time.sleep(0.02 * 2**attempt)  # another write is under way, and may yet fail
-            else:
-                return True
         raise StoreError(f"other writes to {path} kept getting in the way")
 
     def put(self, key: str, data: bytes) -> None:
-        with s3() as client:
-            client.put_object(Bucket=self._root.bucket, Key=(self._root / key).key, Body=data)
+        (self._root / key).write(data)
 
     def get(self, key: str, first: int | None = None) -> bytes | None:
         try:
@@ -63,8 +60,7 @@ class S3Store:
         (self._root / key).delete()
 
     def clear(self, folder: str) -> None:
-        found = (self._root / folder / "").list()
-        while page := [*islice(found, PAGE)]:
+        for page in batched((self._root / folder / "").list(), PAGE, strict=False):
             with s3() as client:
                 answer = client.delete_objects(
                     Bucket=self._root.bucket,

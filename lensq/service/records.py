@@ -75,9 +75,6 @@ class RecordStore[H: Header, F: FinalRecord]:
     def forget(self, full_id: str) -> None:
         self._store.delete(f"{self.ended_folder}/{full_id}")
 
-    def is_open(self, full_id: str) -> bool:
-        return self._store.get(f"{self.open_folder}/{full_id}", first=1) is not None
-
     def final(self, full_id: str) -> F | None:
         return read_record(self._store, f"{self.ended_folder}/{full_id}", self.final_type)
 
@@ -116,8 +113,11 @@ class RecordStore[H: Header, F: FinalRecord]:
         folder = f"{self.open_folder}/{tenant}" if tenant else self.open_folder
         return full_ids_in(self._store, folder, self.ids)
 
-    def ended_ids(self) -> Iterator[tuple[str, float]]:
-        return full_ids_in(self._store, self.ended_folder, self.ids)
+    def ended_before(self, cutoff: float) -> Iterator[str]:
+        """The full ids that have a final record from before `cutoff`, and no open record."""
+        for full_id, at in full_ids_in(self._store, self.ended_folder, self.ids):
+            if at < cutoff and self._store.get(f"{self.open_folder}/{full_id}", first=1) is None:
+                yield full_id
 
 
 def is_tombstone(found: Header | FinalRecord) -> bool:

@@ -23,7 +23,7 @@ from lensq.service.files import CONTENTS, FILES
 from lensq.service.jobs import JobRecords
 from lensq.service.records import RecordStore, full_id_of, full_ids_in, skipping_unreadable
 from lensq.service.services import Services
-from lensq.service.watch.source import TAKEN
+from lensq.service.watch.batch_io import TAKEN
 
 UPLOAD_SECONDS = 6 * HOUR  # parts that have no file yet may be on their way to one
 TEMP_SECONDS = HOUR  # an older temporary file was left by a kill, and may hold a user's data
@@ -47,10 +47,8 @@ def sweep(services: Services) -> None:
 
 
 def _sweep_final_records(services: Services, records: RecordStore[Any, Any], cutoff: float) -> None:
-    for full_id, modified in records.ended_ids():
-        if modified < cutoff and not (
-            records.is_open(full_id) or services.webhooks.is_due(full_id)
-        ):
+    for full_id in records.ended_before(cutoff):
+        if not services.webhooks.is_due(full_id):
             services.webhooks.forget(full_id)
             records.forget(full_id)
 

@@ -1,5 +1,6 @@
 """What jobs, batches and tasks are built on: the settings, the store and Redis."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -17,20 +18,19 @@ from lensq.service.models import served_model
 from lensq.service.webhooks import Webhooks
 
 
+@dataclass
 class Services:
     """One process's connections, and the helpers that every service shares."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        store: Store,
-        queue: WorkQueue,
-        task_queue: TaskQueue,
-        fleet: Fleet,
-    ) -> None:
-        self.settings, self.store, self.queue = settings, store, queue
-        self.task_queue, self.fleet = task_queue, fleet
-        self.files, self.webhooks = Files(store), Webhooks(settings, store, task_queue, fleet)
+    settings: Settings
+    store: Store
+    queue: WorkQueue
+    task_queue: TaskQueue
+    fleet: Fleet
+
+    def __post_init__(self) -> None:
+        self.files = Files(self.store)
+        self.webhooks = Webhooks(self.settings, self.store, self.task_queue, self.fleet)
         self.open_jobs: dict[str, int] = {}  # by tenant, as of its last submit
 
     @classmethod

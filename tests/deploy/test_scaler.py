@@ -74,6 +74,16 @@ def test_a_missing_service_does_not_stop_the_others(deployment, caplog):
     assert "has no service gone" in caplog.text
 
 
+def test_each_service_reports_its_oldest_wait(deployment):
+    deployment.ask("m")
+    deployment.scaler.report()
+    found = boto3.client("cloudwatch").list_metrics(Namespace=f"lensq/{deployment.cluster}")
+    assert sorted((x["MetricName"], x["Dimensions"][0]["Value"]) for x in found["Metrics"]) == [
+        ("OldestWaitSeconds", "m"),
+        ("OldestWaitSeconds", "n"),
+    ]
+
+
 def test_without_redis_no_count_changes(deployment, tmp_path):
     deployment.ecs.update_service(cluster=deployment.cluster, service="m", desiredCount=3)
     settings = deployment.services.settings.model_copy(

@@ -23,9 +23,9 @@ from lensq.service.batches.records import BatchInputSpec
 from lensq.service.batches.service import BatchService
 from lensq.service.jobs import JobService
 from lensq.service.recovery import recover
+from lensq.service.watch.batch_io import TAKEN
 from lensq.service.watch.folder import WatchedFolder
 from lensq.service.watch.recipes import digest_of
-from lensq.service.watch.source import TAKEN
 from tests.support.batch_driver import answer, connect, lines, request, settle
 from tests.support.buckets import Bucket
 

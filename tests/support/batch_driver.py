@@ -13,7 +13,7 @@ from lensq.service.batches.chunks import Chunk, ChunkKey, RowResult
 from lensq.service.batches.idempotency import Call
 from lensq.service.batches.service import BatchService
 from lensq.service.services import Services
-from lensq.service.tasks.dispatcher import run_task
+from lensq.service.tasks.runner import run_task
 
 ANSWERS = count()
 

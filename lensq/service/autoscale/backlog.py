@@ -18,18 +18,17 @@ class Backlog:
 
 def backlog(services: Services) -> dict[str, Backlog]:
     """Raises `QueueError`. After Redis has lost its data, it is short until recovery has run."""
-    found, batches, now = {}, services.fleet.batches(), time.time()
+    queue, fleet = services.queue, services.fleet
+    found, batches, now = {}, fleet.batches(), time.time()
     for model in services.settings.models:
-        singles, oldest = services.queue.length(model, "jobs")
-        chunks = (
-            services.queue.length(model, "batches")[0] + services.queue.length(model, "watched")[0]
-        )
-        own, totals = [x for x in batches if x.model == model], services.fleet.totals(model)
+        singles, oldest = queue.length(model, "jobs")
+        chunks = queue.length(model, "batches")[0] + queue.length(model, "watched")[0]
+        own, totals = [x for x in batches if x.model == model], fleet.totals(model)
         found[model] = Backlog(
             rows=singles + max(chunks, sum(batch.rows for batch in own)),
             oldest_seconds=max(0, now - oldest) if singles else 0,
             stalled_seconds=max((now - batch.last_result_at for batch in own), default=0),
-            workers=services.fleet.workers(model),
+            workers=fleet.workers(model),
             answered=totals.get("rows", 0),
             busy_seconds=totals.get("engine_busy_seconds", 0),
         )

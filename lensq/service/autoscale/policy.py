@@ -32,14 +32,14 @@ class Policy:
         self._drain_seconds, self._idle_seconds = drain_seconds, idle_seconds
         self._rate = 0.0  # rows a second from one worker that has plenty to do; 0 if unknown
         self._marks: deque[Mark] = deque(maxlen=MARKS)
-        self._kept: deque[tuple[float, int]] = deque()  # how many had work, and when
+        self._recent_needs: deque[tuple[float, int]] = deque()  # when, and how many had work
         self._looked_at = self._needed_at = -math.inf
         self._chosen = 0
 
     def choose(self, now: float, backlog: Backlog, current: int) -> int:
         """`current` is the count that is asked for now, with the workers that are starting."""
         if now - self._looked_at > BLIND_SECONDS or current > self._chosen:
-            self._keep(now, current)  # someone knew more than we do
+            self._record_need(now, current)  # someone knew more than we do
         self._looked_at = now
         self._measure(now, backlog)
         arrivals = self._arrivals()
@@ -47,10 +47,10 @@ class Policy:
         useful = self._enough(backlog.rows, KEEP_SECONDS, arrivals * HEADROOM)
         if backlog.rows and not (self._rate and len(self._marks) == MARKS):
             useful = current  # it is too early to tell
-        self._keep(now, max(wanted, useful))
+        self._record_need(now, max(wanted, useful))
         last = int(now - self._needed_at <= self._idle_seconds)
-        kept = max(last, *(count for _, count in self._kept))
-        self._chosen = min(self._most, max(self._least, wanted, min(current, kept)))
+        needed = max(last, *(count for _, count in self._recent_needs))
+        self._chosen = min(self._most, max(self._least, wanted, min(current, needed)))
         return self._chosen
 
     def _enough(self, rows: int, seconds: float, arrivals: float) -> int:
@@ -60,10 +60,10 @@ class Policy:
         for_backlog = min(rows / seconds / self._rate, rows / CHUNK_ROWS)
         return math.ceil(for_backlog + arrivals / self._rate)
 
-    def _keep(self, now: float, count: int) -> None:
-        self._kept.append((now, count))
-        while now - self._kept[0][0] > min(KEEP_SECONDS, self._idle_seconds):
-            self._kept.popleft()
+    def _record_need(self, now: float, count: int) -> None:
+        self._recent_needs.append((now, count))
+        while now - self._recent_needs[0][0] > min(KEEP_SECONDS, self._idle_seconds):
+            self._recent_needs.popleft()
         if count:
             self._needed_at = now
 

@@ -2,10 +2,15 @@
 
 import logging
 import time
+from functools import cache
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 
 from lensq.infra.store.base import StoreError
 from lensq.service.autoscale.backlog import Backlog, backlog
-from lensq.service.autoscale.ecs import Cluster, ClusterError
 from lensq.service.autoscale.policy import Policy
 from lensq.service.batches.records import BatchRecords, Ledger
 from lensq.service.jobs import JobHeader, JobRecords
@@ -24,7 +29,7 @@ class Scaler:
     def __init__(self, services: Services) -> None:
         settings = services.settings
         self._services, self._ecs = services, settings.ecs_services
-        self._cluster = Cluster(settings.ecs_cluster)
+        self._cluster = settings.ecs_cluster
         delays = settings.drain_seconds, settings.idle_seconds
         self._policies = {
             model: Policy(service.min_workers, service.max_workers, *delays)
@@ -36,26 +41,33 @@ class Scaler:
         for model in self._ecs:
             try:
                 self._scale(model, found[model])
-            except (ClusterError, StoreError) as error:  # the other models still need workers
+            except (BotoCoreError, ClientError, StoreError) as error:  # the others need workers too
                 log.warning("scaling %s will be tried again: %s", model, error)
 
     def report(self) -> None:
         found = backlog(self._services)
-        self._cluster.report_waits(
+        waits = [
             {
-                service.name: max(found[model].oldest_seconds, found[model].stalled_seconds)
-                for model, service in self._ecs.items()
+                "MetricName": "OldestWaitSeconds",
+                "Dimensions": [{"Name": "Service", "Value": service.name}],
+                "Value": max(found[model].oldest_seconds, found[model].stalled_seconds),
+                "Unit": "Seconds",
             }
-        )
+            for model, service in self._ecs.items()
+        ]
+        _client("cloudwatch").put_metric_data(Namespace=f"lensq/{self._cluster}", MetricData=waits)
 
     def _scale(self, model: str, found: Backlog) -> None:
-        service = self._ecs[model].name
-        current = self._cluster.count(service)
+        ecs, cluster, service = _client("ecs"), self._cluster, self._ecs[model].name
+        if not (known := ecs.describe_services(cluster=cluster, services=[service])["services"]):
+            log.warning("the cluster %s has no service %s", cluster, service)
+            return
+        current = known[0]["desiredCount"]  # whether or not those workers run yet
         count = self._policies[model].choose(time.monotonic(), found, current)
         if current and not count and self._may_have_work(model):
             count = 1
         if count != current:
-            self._cluster.set_count(service, count)
+            ecs.update_service(cluster=cluster, service=service, desiredCount=count)
             log.info(
                 "%s goes from %d to %d workers, for %d rows", model, current, count, found.rows
             )
@@ -74,3 +86,9 @@ class Scaler:
                     if isinstance(job := jobs.state(full_id), JobHeader) and job.model == model:
                         return True
         return backlog(self._services)[model].rows > 0
+
+
+@cache
+def _client(api: Any) -> Any:
+    config = Config(connect_timeout=5, read_timeout=10, retries={"mode": "standard"})
+    return boto3.Session().client(api, config=config)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from lensq.data.grants import Grants
 from lensq.data.sinks.s3_folder import OutputFolder, S3FolderSink
@@ -64,7 +65,8 @@ class FailedRowsSource:
         if not (final and final.entry):
             raise self._gone
         self._earlier, self._plan = final.header, final.entry.plan
-        self.recipe, self.skipped = self._chunk(0).recipe, Skipped(count=0, example=None)
+        self._first = self._chunk(0)
+        self.recipe, self.skipped = self._first.recipe, Skipped(count=0, example=None)
 
     def rows(self) -> Iterator[BatchRow]:
         failed: dict[int, list[int] | None] = {}
@@ -75,7 +77,8 @@ class FailedRowsSource:
             if result.page and not self._header.output:  # an answer there holds all the pages
                 failed[result.line] = pages[result.line]
                 pages[result.line].append(result.page)
-        for chunk in map_ahead(self._chunk, range(self._plan.chunks), PARTS_AHEAD):
+        others = map_ahead(self._chunk, range(1, self._plan.chunks), PARTS_AHEAD)
+        for chunk in chain([self._first], others):
             for row in (row for row in chunk.rows if row.line in failed):
                 row.pages = failed[row.line] or row.pages
                 row.problem = None if row.image_url else row.problem

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Self
 
-from lensq.protocol.chat import ChatRequest, TextPart
+from lensq.protocol.chat import TextPart
 from lensq.protocol.errors import JobError
 from lensq.protocol.row import MAX_ROWS, BatchRow
 
@@ -93,14 +93,10 @@ class Ordering:
 
 def _shareable(row: BatchRow) -> tuple[bytes | None, bytes | None]:
     """Its last image, and a chain of digests that starts alike for prompts that do."""
-    if row.body:
-        return _links(row.body)
-    return (_digest(row.image_url) if row.image_url else None), None
-
-
-def _links(request: ChatRequest) -> tuple[bytes | None, bytes | None]:
+    if not row.body:
+        return (_digest(row.image_url) if row.image_url else None), None
     image, links, text = None, list[bytes](), ""
-    for message in request.messages:
+    for message in row.body.messages:
         text += message.role
         for part in message.content:
             if isinstance(part, TextPart):

@@ -5,12 +5,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from lensq.data.sources.base import RowSource
 from lensq.infra.store.base import StoreError
 from lensq.infra.threads import map_ahead
 from lensq.protocol.errors import JobError
-from lensq.protocol.recipe import Recipe
-from lensq.service.batches.batch_io import BatchIOFactory
+from lensq.service.batches.batch_io import BatchIO, BatchIOFactory
 from lensq.service.batches.chunks import ChunkKey, write_chunk
 from lensq.service.batches.ordering import Ordering
 from lensq.service.batches.records import (
@@ -36,8 +34,7 @@ def plan(services: Services, full_id: str, io_for: BatchIOFactory) -> None:
         return
     io = io_for(services, header)
     try:
-        source, recipe = io.source(BatchInputSpec.model_validate_json(body))
-        made = _Planner(services, full_id, name, recipe).write_chunks(source)
+        made = _write_chunks(io, BatchInputSpec.model_validate_json(body), name)
         if not made.rows and (header.retry_of or not io.may_be_empty):
             raise JobError("empty_file", f"{header.input_url or 'the file'} has no rows or files")
     except JobError as error:
@@ -52,43 +49,40 @@ def plan(services: Services, full_id: str, io_for: BatchIOFactory) -> None:
     services.task_queue.schedule(batch_task("advance", full_id))
 
 
-class _Planner:
-    def __init__(self, services: Services, full_id: str, name: str, recipe: Recipe | None) -> None:
-        self._services, self._full_id, self._name, self._recipe = services, full_id, name, recipe
-        self._chunks = 0
+def _write_chunks(io: BatchIO, spec: BatchInputSpec, name: str) -> Manifest:
+    services, full_id = io.services, io.header.full_id
+    source, recipe = io.source(spec)
+    check = SingleModelCheck(services.settings, recipe)
 
-    def write_chunks(self, source: RowSource) -> Manifest:
-        check = SingleModelCheck(self._services.settings, self._recipe)
-        with Ordering() as ordering:
-            for row in self._while_open(source.rows()):
-                ordering.add(check(row))
-            refused = self._write(ordering.refused_chunks())
-            self._write(ordering.chunks())
-        return Manifest(
-            name=self._name,
-            model=check.model or self._services.served(None),
-            at=time.time(),
-            rows=ordering.rows,
-            chunks=self._chunks,
-            refused=refused,
-            skipped=source.skipped.count,
-            skipped_example=source.skipped.example,
-        )
+    def write(numbered: tuple[int, list[bytes]]) -> None:
+        number, rows = numbered
+        write_chunk(services.store, ChunkKey(full_id, name, number), recipe, rows)
 
-    def _write(self, chunks: Iterator[list[bytes]]) -> int:
-        def write(numbered: tuple[int, list[bytes]]) -> None:
-            key = ChunkKey(self._full_id, self._name, numbered[0])
-            write_chunk(self._services.store, key, self._recipe, numbered[1])
+    def write_all(chunks: Iterator[list[bytes]], first: int) -> int:
+        return sum(1 for _ in map_ahead(write, enumerate(_while_open(io, chunks), first), ahead=8))
 
-        written = map_ahead(write, enumerate(self._while_open(chunks), self._chunks), ahead=8)
-        self._chunks += sum(1 for _ in written)
-        return self._chunks
+    with Ordering() as ordering:
+        for row in _while_open(io, source.rows()):
+            ordering.add(check(row))
+        refused = write_all(ordering.refused_chunks(), first=0)
+        runnable = write_all(ordering.chunks(), first=refused)
+    return Manifest(
+        name=name,
+        model=check.model or services.served(None),
+        at=time.time(),
+        rows=ordering.rows,
+        chunks=refused + runnable,
+        refused=refused,
+        skipped=source.skipped.count,
+        skipped_example=source.skipped.example,
+    )
 
-    def _while_open[T](self, items: Iterable[T]) -> Iterator[T]:
-        looked = time.monotonic()
-        for item in items:
-            if time.monotonic() - looked > LOOK_SECONDS:
-                if BatchRecords(self._services.store).final(self._full_id):
-                    raise JobError("batch_ended", "the batch ended while it was planned")
-                looked = time.monotonic()
-            yield item
+
+def _while_open[T](io: BatchIO, items: Iterable[T]) -> Iterator[T]:
+    looked = time.monotonic()
+    for item in items:
+        if time.monotonic() - looked > LOOK_SECONDS:
+            if BatchRecords(io.services.store).final(io.header.full_id):
+                raise JobError("batch_ended", "the batch ended while it was planned")
+            looked = time.monotonic()
+        yield item

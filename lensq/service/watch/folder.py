@@ -1,4 +1,8 @@
-"""A folder in S3 that holds a `lensq.json`, and the batches that it starts."""
+"""A folder in S3 that holds a `lensq.json`, and the batches that it starts.
+
+Each answer has a stamp in its metadata, which changes with the input's version and with the recipe.
+An input whose answer has the current stamp is not answered again.
+"""
 
 import logging
 from contextlib import suppress
@@ -6,9 +10,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from lensq.data.grants import Grants, tenants_granted
-from lensq.data.sinks.s3_folder import OutputFolder, Watch, check_output
+from lensq.data.sinks.s3_folder import OutputFolder, Watch, check_output, short_digest
 from lensq.grammar.trial import try_schema
-from lensq.infra.s3 import S3Object, S3Path
+from lensq.infra.s3 import S3Object, S3Path, S3RefusalError
 from lensq.protocol.batch import DEFAULT_WINDOW
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import MAX_RECIPE_BYTES, RECIPE_ERROR_NAME, RECIPE_NAME, Recipe
@@ -17,9 +21,10 @@ from lensq.service.batches.records import BatchInputSpec
 from lensq.service.batches.service import BatchService
 from lensq.service.services import Services
 from lensq.service.watch.recipes import digest_of
-from lensq.service.watch.sink import has_answer, stamp_of
 
 log = logging.getLogger(__name__)
+
+STAMP = "lensq-stamp"
 
 
 @dataclass(frozen=True)
@@ -67,26 +72,32 @@ class WatchedFolder:
         return cls(services, tenant, recipe, output)
 
     def answer_all(self, occasion: str) -> None:
-        self._start(self.output.inputs, self.output, once=occasion)
+        self._start(self.output, once=occasion)
 
     def answer(self, keys: list[str]) -> None:
-        self._start(self.output.inputs, self.output, once=None, keys=keys)
+        self._start(self.output, keys=keys)
 
     def run_table(self, found: S3Object) -> None:
         """Start one batch for each upload. It runs to its end even if the recipe changes."""
         url, stamp = str(found.path), stamp_of(found.version, "")
         whole = {"whole": url.removeprefix(self.output.inputs), "stamp": stamp, "watch": None}
-        if not has_answer(self.output, url, stamp):
-            self._start(url, self.output.model_copy(update=whole), f"{stamp} {self.output.folder}")
+        if not self.has_answer(url, stamp):
+            self._start(self.output.model_copy(update=whole), once=f"{stamp} {self.output.folder}")
 
-    def _start(
-        self, url: str, output: OutputFolder, once: str | None, keys: list[str] | None = None
-    ) -> None:
+    def has_answer(self, url: str, stamp: str) -> bool:
+        try:
+            found = self.output.path_of(url).head()
+        except S3RefusalError:  # writing there will say why
+            return False
+        return found is not None and found.metadata.get(STAMP) == stamp
+
+    def _start(self, output: OutputFolder, once: str = "", keys: list[str] | None = None) -> None:
         """With `once`, a repeat starts nothing, even if the first batch was deleted."""
+        url = output.inputs + (output.whole or "")
         with suppress(JobError):
             BatchService(self.services).open(
                 self.tenant,
-                Call(idempotency_key=once and f"\n{url} {once}"),  # no header can spell that
+                Call(f"\n{url} {once}" if once else None),  # a key that no header can spell
                 BatchInputSpec(recipe=self.recipe, keys=keys),
                 input_url=url,
                 output=output,
@@ -94,3 +105,7 @@ class WatchedFolder:
                 completion_window=DEFAULT_WINDOW,
                 keep_seconds=self.services.settings.bulk_retention_seconds,
             )
+
+
+def stamp_of(version: str | None, recipe_digest: str) -> str:
+    return short_digest(f"{version} {recipe_digest}")

@@ -1,13 +1,11 @@
 """The options of `lensq batches`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lensq.cli.exit import end, explained, interrupt_on_kill
-from lensq.cli.options import ApiKey, OutputOption, Overwrite, StrictCommand
+from lensq.cli.command import Command, end, interrupt_on_kill
+from lensq.cli.options import ApiKey, OutputOption, Overwrite
 
 if TYPE_CHECKING:
     from lensq.client import Client
@@ -21,7 +19,7 @@ Id = Annotated[str, typer.Argument(metavar="ID")]
 IdOrNewest = Annotated[str | None, typer.Argument(metavar="[ID]", help="Default: the newest.")]
 
 
-@app.command("list", cls=StrictCommand)
+@app.command("list", cls=Command)
 def list_batches(
     limit: Annotated[int, typer.Option(min=1)] = 20,
     as_json: Annotated[bool, typer.Option("--json", help="A line of JSON for each.")] = False,
@@ -29,22 +27,22 @@ def list_batches(
     api_key: ApiKey = None,
 ) -> None:
     """Show the newest batches."""
-    with _connected(url, api_key) as client:
-        from lensq.cli.batches import show_list
+    from lensq.cli.batches import show_list
 
+    with _connect(url, api_key) as client:
         show_list(client, limit, as_json)
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def watch(batch_id: IdOrNewest = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Show a batch's progress until it ends. Ctrl-C leaves it running."""
-    with _connected(url, api_key) as client:
-        from lensq.cli import batches
+    from lensq.cli import batches
 
+    with _connect(url, api_key) as client:
         end(batches.watch(batches.find(client, batch_id)))
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def results(
     batch_id: IdOrNewest = None,
     output: OutputOption = None,
@@ -55,38 +53,35 @@ def results(
     api_key: ApiKey = None,
 ) -> None:
     """Write a line for each of a batch's rows."""
-    with _connected(url, api_key) as client:
-        from lensq.cli.batches import find, write_results
+    from lensq.cli.batches import find, write_results
 
+    with _connect(url, api_key) as client:
         end(write_results(find(client, batch_id), output, overwrite, failed, not so_far))
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def cancel(batch_id: Id, url: Url = None, api_key: ApiKey = None) -> None:
     """Stop a batch, and keep what is done."""
-    with _connected(url, api_key) as client:
+    with _connect(url, api_key) as client:
         typer.echo(f"{batch_id} is {client.batch(batch_id).cancel().status}", err=True)
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def retry(batch_id: Id, url: Url = None, api_key: ApiKey = None) -> None:
     """Start a batch of another's failed rows, and print its id."""
-    with _connected(url, api_key) as client:
+    with _connect(url, api_key) as client:
         typer.echo(client.batch(batch_id).retry().id)
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def delete(batch_id: Id, url: Url = None, api_key: ApiKey = None) -> None:
     """Stop a batch, and remove its rows and results."""
-    with _connected(url, api_key) as client:
+    with _connect(url, api_key) as client:
         client.batch(batch_id).delete()
 
 
-@contextmanager
-def _connected(url: str | None, api_key: str | None) -> Iterator[Client]:
-    with explained():
-        from lensq.client import Client
+def _connect(url: str | None, api_key: str | None) -> Client:
+    from lensq.client import Client
 
-        interrupt_on_kill()
-        with Client(url, api_key) as client:
-            yield client
+    interrupt_on_kill()
+    return Client(url, api_key)

@@ -3,27 +3,24 @@
 import os
 import sys
 from contextlib import closing
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from lensq.cli import batch_commands
-from lensq.cli.exit import end, explained, interrupt_on_kill
+from lensq.cli.command import Command, end, interrupt_on_kill
 from lensq.cli.options import (
     ApiKey,
     DataDir,
     Device,
     Dtype,
-    DtypeName,
     Host,
     ModelOption,
     OutputOption,
     Overwrite,
     Port,
     Quantize,
-    StrictCommand,
 )
 
 app = typer.Typer(
@@ -34,8 +31,6 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich takes longer to load than all the rest of --help
 )
 app.add_typer(batch_commands.app, name="batches", no_args_is_help=True)
-
-DetailName = StrEnum("DetailName", ["low", "auto", "high"])
 
 
 def _show_version(asked: bool) -> None:
@@ -56,7 +51,7 @@ def _before_any_command(
     pass
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def run(
     inputs: Annotated[
         list[str], typer.Argument(help="Images, PDFs, folders or s3:// prefixes; or one .jsonl.")
@@ -68,7 +63,9 @@ def run(
     labels: Annotated[
         list[str] | None, typer.Option("--label", help="One for each answer that is allowed.")
     ] = None,
-    detail: Annotated[DetailName | None, typer.Option(help="low is one tile.")] = None,
+    detail: Annotated[
+        Literal["low", "auto", "high"] | None, typer.Option(help="low is one tile.")
+    ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="Default: 8192, or what the context leaves.")
     ] = None,
@@ -97,114 +94,104 @@ def run(
     api_key: ApiKey = None,
     data_dir: DataDir = None,
     model: ModelOption = None,
-    dtype: Dtype = DtypeName.auto,
+    dtype: Dtype = "auto",
     device: Device = "auto",
     quantize: Quantize = None,
 ) -> None:
     """Answer one prompt for each file or page. Run it again to resume."""
-    with explained():
-        from lensq.cli.config import CommandError, choose_model, read_recipe, read_settings
-        from lensq.cli.progress import Progress, say
-        from lensq.client import Client
-        from lensq.data.sinks.columns import Columns
-        from lensq.data.sinks.jsonl import JsonlSink
-        from lensq.infra.settings import default_data_dir
-        from lensq.run.driver import Run
-        from lensq.run.local import LocalExecutor
-        from lensq.run.remote import RemoteExecutor
-        from lensq.run.work import Executor
+    from lensq.cli.config import CommandError, choose_model, read_recipe, read_settings
+    from lensq.cli.progress import Progress, say
+    from lensq.client import Client
+    from lensq.data.sinks.columns import Columns
+    from lensq.data.sinks.jsonl import JsonlSink
+    from lensq.infra.settings import default_data_dir
+    from lensq.run.driver import Run
+    from lensq.run.local import LocalExecutor
+    from lensq.run.remote import RemoteExecutor
+    from lensq.run.work import Executor
 
-        interrupt_on_kill()
-        settings = read_settings()
-        # It is also the worker's limit, so that no memory is reserved for larger images.
-        settings.max_pixels = max_pixels = max_pixels or (None if url else settings.max_pixels)
-        recipe = read_recipe(
-            schema,
-            chat_template_kwargs,
-            prompt=prompt,
-            labels=labels,
-            detail=detail and detail.value,
-            max_tokens=max_tokens,
-            max_pixels=max_pixels,
-            format_hint=False if format_hint is False else None,  # on is the same as not given
-            skip_special_tokens=skip_special_tokens or None,
-            repetition_penalty=repetition_penalty,
+    interrupt_on_kill()
+    settings = read_settings()
+    # It is also the worker's limit, so that no memory is reserved for larger images.
+    settings.max_pixels = max_pixels = max_pixels or (None if url else settings.max_pixels)
+    recipe = read_recipe(
+        schema,
+        chat_template_kwargs,
+        prompt=prompt,
+        labels=labels,
+        detail=detail,
+        max_tokens=max_tokens,
+        max_pixels=max_pixels,
+        format_hint=False if format_hint is False else None,  # on is the same as not given
+        skip_special_tokens=skip_special_tokens or None,
+        repetition_penalty=repetition_penalty,
+    )
+    progress = Progress(shares_screen=output is None or output.is_relative_to("/dev"))
+    sink = output or JsonlSink(sys.stdout.buffer, Columns())
+    driver = Run(inputs, recipe, data_dir or default_data_dir(), sink, overwrite, sample, progress)
+    executor: Executor
+    if url == "" or (url is None and api_key):
+        raise CommandError("name the server with --url, such as http://127.0.0.1:8000")
+    if url is None:
+        if os.environ.get("LENSQ_URL"):
+            say('This runs here, though LENSQ_URL is set; add --url "$LENSQ_URL" for the server')
+        choice = choose_model(settings, model, device, dtype, quantize)
+        executor = LocalExecutor(choice, settings)
+    elif (device, dtype, quantize) == ("auto", "auto", None):
+        executor = RemoteExecutor(Client(url, api_key), model)
+    else:
+        raise CommandError(
+            "with --url, the server's workers choose --device, --dtype and --quantize"
         )
-        progress = Progress(shares_screen=output is None or output.is_relative_to("/dev"))
-        sink = output or JsonlSink(sys.stdout.buffer, Columns())
-        work = Run(
-            inputs, recipe, data_dir or default_data_dir(), sink, overwrite, sample, progress
-        )
-        executor: Executor
-        if url == "" or (url is None and api_key):
-            raise CommandError("name the server with --url, such as http://127.0.0.1:8000")
-        if url is None:
-            if os.environ.get("LENSQ_URL"):
-                say(
-                    'This runs here, though LENSQ_URL is set; add --url "$LENSQ_URL" for the server'
-                )
-            choice = choose_model(settings, model, device, dtype.value, quantize and quantize.value)
-            executor = LocalExecutor(choice, settings)
-        elif (device, dtype, quantize) == ("auto", "auto", None):
-            executor = RemoteExecutor(Client(url, api_key), model)
-        else:
-            raise CommandError(
-                "with --url, the server's workers choose --device, --dtype and --quantize"
-            )
-        with closing(executor):
-            total = work.execute(executor)
-        if sample:
-            say(progress.estimate(min(sample, total), total))
+    with closing(executor):
+        total = driver.execute(executor)
+    if sample:
+        say(progress.estimate(min(sample, total), total))
     end(all_well=not progress.failed)
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def up(
     port: Port = 8000,
     host: Host = "127.0.0.1",
     data_dir: DataDir = None,
     model: ModelOption = None,
-    dtype: Dtype = DtypeName.auto,
+    dtype: Dtype = "auto",
     device: Device = "auto",
     quantize: Quantize = None,
 ) -> None:
     """Run the API, the tasks, a worker and a private Redis on this machine."""
-    with explained():
-        from lensq.cli.config import choose_model, read_settings
-        from lensq.cli.up import run_all
+    from lensq.cli.config import choose_model, read_settings
+    from lensq.cli.up import run_all
 
-        settings = read_settings()
-        choice = choose_model(settings, model, device, dtype.value, quantize and quantize.value)
-        run_all(settings, choice, host, port, data_dir)
+    settings = read_settings()
+    run_all(settings, choose_model(settings, model, device, dtype, quantize), host, port, data_dir)
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def api(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Serve the HTTP API."""
-    with explained():
-        from lensq.cli.roles import run_api
+    from lensq.cli.roles import run_api
 
-        run_api(host, port)
+    run_api(host, port)
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def worker(
     model: ModelOption = None,
-    dtype: Dtype = DtypeName.auto,
+    dtype: Dtype = "auto",
     device: Device = "auto",
     quantize: Quantize = None,
 ) -> None:
     """Take jobs from the queue and answer them. Run one for each GPU."""
-    with explained():
-        from lensq.cli.roles import run_worker
+    from lensq.cli.roles import run_worker
 
-        run_worker(model, device, dtype.value, quantize and quantize.value)
+    run_worker(model, device, dtype, quantize)
 
 
-@app.command(cls=StrictCommand)
+@app.command(cls=Command)
 def tasks() -> None:
     """Plan and finish batches, send webhooks, watch folders, and recover lost work."""
-    with explained():
-        from lensq.cli.roles import run_tasks
+    from lensq.cli.roles import run_tasks
 
-        run_tasks()
+    run_tasks()

@@ -1,27 +1,9 @@
-"""What several commands share in parsing their options."""
+"""The options that several commands have."""
 
-from collections import Counter
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import typer
-from typer.core import TyperCommand
-
-DtypeName = StrEnum("DtypeName", ["auto", "float32", "bfloat16", "float16"])
-QuantizeName = StrEnum("QuantizeName", ["int8", "fp8"])
-
-
-class StrictCommand(TyperCommand):
-    """Refuses an option that is given twice, where Click would keep only the last."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(args=[*args])
-        for option, times in Counter(given).items():
-            if times > 1 and not option.multiple:
-                names = "/".join([*option.opts, *option.secondary_opts])
-                ctx.fail(f"{names} was given {times} times; give it once")
-        return super().parse_args(ctx, args)
 
 
 def _output_path(name: str) -> Path | None:
@@ -43,9 +25,12 @@ ModelOption = Annotated[
     str | None,
     typer.Option(help="A hub name, name@revision or a folder. Default: the first of LENSQ_MODELS."),
 ]
-Dtype = Annotated[DtypeName, typer.Option(help="auto is bfloat16 where the chip has it.")]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    typer.Option(help="auto is bfloat16 where the chip has it."),
+]
 Quantize = Annotated[
-    QuantizeName | None,
+    Literal["int8", "fp8"] | None,
     typer.Option(help="int8 on a CPU, fp8 on a GPU. Faster, but it changes some answers."),
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]

@@ -32,10 +32,9 @@ class Answer:
 
     @classmethod
     def of(cls, line: AnswerLine, outcome: object, schema: SchemaLike | None) -> Self:
-        response = outcome if isinstance(outcome, ChatCompletion) else None
-        said = (line.text, line.error, line.finish_reason, line.json_, line.labels)
-        why = (line.label_coverage, line.reasoning_content, line.length_reason)
-        return cls(line.input, line.page, *said, response, schema, *why, line.system_fingerprint)
+        shared = {name: x for name, x in line if name in cls.__dataclass_fields__}
+        shared["response"] = outcome if isinstance(outcome, ChatCompletion) else None
+        return cls(**shared, json=line.json_, schema=schema)
 
     @property
     def parsed(self) -> Any:

@@ -21,12 +21,11 @@ OnProgress = Callable[[BatchObject], object]
 class Batch:
     """`state` is the API's batch as it was last seen. Nothing here cancels it but `cancel`."""
 
-    def __init__(
-        self, connection: Connection, state: BatchObject, schema: SchemaLike | None
-    ) -> None:
-        self.id, self.state = state.id, state
+    def __init__(self, connection: Connection, body: object, schema: SchemaLike | None) -> None:
+        self.state = BatchObject.model_validate(body)
+        self.id = self.state.id
         self.skipped: list[str] = []  # what `submit_batch` passed over in a local folder
-        self._connection, self._schema, self._path = connection, schema, f"/batches/{state.id}"
+        self._connection, self._schema, self._path = connection, schema, f"/batches/{self.id}"
 
     def __repr__(self) -> str:
         return f"<Batch {self.id} {self.state.status}>"
@@ -70,10 +69,8 @@ class Batch:
         cursors = dict.fromkeys(output_kinds, 0)
         for state in self.progress():
             on_progress(state)
-            for output_kind in output_kinds:
-                cursors[output_kind] = yield from self._lines_after(
-                    output_kind, cursors[output_kind]
-                )
+            for kind in output_kinds:
+                cursors[kind] = yield from self._lines_after(kind, cursors[kind])
             if not wait:
                 return
 
@@ -83,8 +80,7 @@ class Batch:
 
     def retry(self) -> Batch:
         """A new batch of this one's failed rows."""
-        made = self._connection.create(f"{self._path}/retry", None, None)
-        return Batch(self._connection, BatchObject.model_validate_json(made.content), self._schema)
+        return Batch(self._connection, self._connection.create(f"{self._path}/retry"), self._schema)
 
     def delete(self) -> None:
         self._connection.delete(self._path)
@@ -94,16 +90,12 @@ class Batch:
         self.state = BatchObject.model_validate_json(answer.content)
         return self.state
 
-    def _lines_after(
-        self, output_kind: OutputKind, cursor: int
-    ) -> Generator[ResultLine, None, int]:
+    def _lines_after(self, kind: OutputKind, cursor: int) -> Generator[ResultLine, None, int]:
         """Each download is whole before a line of it is given out, so no retry repeats one."""
         while True:
             with SpooledTemporaryFile(SPOOL_BYTES) as body:
                 asked = {"after": cursor, "parts": PARTS}
-                answer = self._connection.call(
-                    "GET", f"{self._path}/{output_kind}", body, params=asked
-                )
+                answer = self._connection.call("GET", f"{self._path}/{kind}", body, params=asked)
                 yield from map(ResultLine.model_validate_json, body)
             before, cursor = cursor, int(answer.headers[NEXT_HEADER])
             if cursor < before + PARTS:

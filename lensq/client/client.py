@@ -18,7 +18,6 @@ from lensq.client.connection import Connection
 from lensq.client.errors import RefusedError
 from lensq.client.images import Picture, is_url, name_of, url_of
 from lensq.client.job import Job
-from lensq.protocol.batch import BatchObject
 from lensq.protocol.chat import Detail
 from lensq.protocol.decimals import limit_decimal
 from lensq.protocol.errors import describe
@@ -93,7 +92,7 @@ class Client:
         body = checked.request(self._url_of(image)).model_dump(exclude_unset=True)
         body |= checked.model_dump(include={"model", "webhook_url"}) | {"metadata": metadata}
         made = self._connection.create("/jobs", body, idempotency_key)
-        return Job(self._connection, made.content, recipe.get("schema"))
+        return Job(self._connection, made, recipe.get("schema"))
 
     def submit_batch(
         self,
@@ -104,12 +103,11 @@ class Client:
         **recipe: Unpack[RecipeFields],
     ) -> Batch:
         """Of an S3 prefix, a folder, a .jsonl or its file id; or of any images and rows."""
-        order: dict[str, object] = {"recipe": _checked(recipe).model_dump(exclude_none=True)}
-        order |= {"completion_window": completion_window} if completion_window else {}
+        body = {"recipe": _checked(recipe).model_dump(exclude_none=True), "metadata": metadata}
+        window = {"completion_window": completion_window} if completion_window else {}
         skipped: list[str] = []
-        order |= {"metadata": metadata, **self._input_of(inputs, skipped)}
-        made = self._connection.create("/batches", order, None)
-        batch = self._batch(made.json(), recipe.get("schema"))
+        made = self._connection.create("/batches", body | window | self._input_of(inputs, skipped))
+        batch = Batch(self._connection, made, recipe.get("schema"))
         batch.skipped = skipped
         return batch
 
@@ -118,27 +116,24 @@ class Client:
         return Job(self._connection, self._get("/jobs", job_id), schema)
 
     def batch(self, batch_id: str, schema: SchemaLike | None = None) -> Batch:
-        return self._batch(json.loads(self._get("/batches", batch_id)), schema)
+        return Batch(self._connection, self._get("/batches", batch_id), schema)
 
     def batches(self) -> Iterator[Batch]:
         """Newest first."""
         after: dict[str, str] | None = {}
         while after is not None:
             page = self._connection.call("GET", "/batches", params=after).json()
-            yield from (self._batch(state, None) for state in page["data"])
+            yield from (Batch(self._connection, state, None) for state in page["data"])
             after = {"after": page["last_id"]} if page["has_more"] else None
 
     def model(self, name: str | None = None) -> str:
         """The full name of a model that the server has, or of its default."""
-        found = json.loads(self._get("/models", name))
+        found = self._get("/models", name)
         return str((found["data"][0] if name is None else found)["id"])
 
-    def _get(self, folder: str, name: str | None) -> bytes:
+    def _get(self, folder: str, name: str | None) -> Any:
         path = folder if name is None else f"{folder}/{quote(name or ' ', safe='')}"
-        return self._connection.call("GET", path).content
-
-    def _batch(self, state: object, schema: SchemaLike | None) -> Batch:
-        return Batch(self._connection, BatchObject.model_validate(state), schema)
+        return self._connection.call("GET", path).json()
 
     def _input_of(self, inputs: Inputs, skipped: list[str]) -> dict[str, str]:
         """What is passed over in a local folder is added to `skipped`."""

@@ -31,10 +31,10 @@ class Connection:
             raise RefusedError("invalid_request", f"{url} is not a URL: {error}") from None
         self._retry_seconds, self._has_answered = retry_seconds, False
 
-    def create(self, path: str, body: object, idempotency_key: str | None) -> httpx2.Response:
-        """However often it has to be sent, one thing is made."""
+    def create(self, path: str, body: object = None, idempotency_key: str | None = None) -> Any:
+        """However often it has to be sent, one thing is made. Returns its JSON."""
         once = {"Idempotency-Key": idempotency_key or secrets.token_hex(16)}
-        return self.call("POST", path, json=body, headers=once)
+        return self.call("POST", path, json=body, headers=once).json()
 
     def delete(self, path: str) -> None:
         """What is gone already counts as deleted: a try whose answer was lost may have done it."""

@@ -16,8 +16,8 @@ WAIT_SECONDS = 30  # less than a proxy lets a call stay silent
 class Job:
     """`state` is the API's job as it was last seen."""
 
-    def __init__(self, connection: Connection, body: bytes, schema: SchemaLike | None) -> None:
-        self.state = JobObject.model_validate_json(body)
+    def __init__(self, connection: Connection, body: object, schema: SchemaLike | None) -> None:
+        self.state = JobObject.model_validate(body)
         self.id = self.state.id
         self._connection, self._schema = connection, schema
 

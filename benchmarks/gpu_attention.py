@@ -13,7 +13,7 @@ from lensq.engine.executor.step_inputs import StepInputs
 from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
 from lensq.kernels.blocks import BLOCK_TOKENS
-from lensq.kernels.layout import AttentionMetadata, cache_shape
+from lensq.kernels.layout import AttentionMetadata
 from lensq.kernels.shared_prefixes import prefix_table
 
 BLOCKS, SHARED_BLOCKS = 64, 48  # about a rubric job's context, and its instruction
@@ -23,10 +23,10 @@ TARGET = 0.8
 def time_decode_attention(checkpoint: Checkpoint, device: str, chip: Chip) -> str:
     """For a full step. Only the bytes that must be read count, so a shared prefix counts once."""
     runtime = RuntimeConfig.choose(EngineOptions(device, "bfloat16"))
-    decoder, sequences = family_of(checkpoint).decoder, runtime.step_sequences
+    mixer, sequences = family_of(checkpoint).decoder.blocks[0].mixer, runtime.step_sequences
     draw = partial(torch.randn, device=runtime.device, dtype=runtime.dtype)
-    cache = draw(cache_shape(sequences * BLOCKS, decoder.kv_heads, decoder.head_size))
-    queries = draw(sequences, decoder.heads, decoder.head_size)
+    cache = draw(mixer.cache_spec.shape(sequences * BLOCKS))
+    queries = draw(sequences, mixer.heads, mixer.head_size)
     # Several layers in turn, as in a step, so that none stays in the chip's cache.
     layers = [cache, *(cache.clone() for _ in range(3))]
 

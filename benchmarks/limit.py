@@ -41,8 +41,13 @@ def least_seconds(family: Family, prompts: list[Prompt], answer: float, chip: Ch
     `answer` is its tokens. An image or a prefix that the prompts share counts once.
     """
     tower, decoder = family.tower, family.decoder
-    queries, keys = decoder.heads * decoder.head_size, decoder.kv_heads * decoder.head_size
-    per_token = 2 * decoder.width * (2 * queries + 2 * keys + 3 * decoder.inner)
+    layers, heads, mlp = (
+        len(decoder.blocks),
+        decoder.blocks[0].mixer,
+        decoder.blocks[0].feed_forward,
+    )
+    queries, keys = heads.heads * heads.head_size, heads.kv_heads * heads.head_size
+    per_token = 2 * decoder.width * (2 * queries + 2 * keys + 3 * mlp.inner)
     per_patch = 8 * tower.width**2 + (4 if tower.activation else 6) * tower.width * tower.inner
     crops = {span.digest: span.pixels.size for prompt in prompts for span in prompt.spans}
     patches = [size // (3 * tower.patch**2) for size in crops.values()]
@@ -51,9 +56,9 @@ def least_seconds(family: Family, prompts: list[Prompt], answer: float, chip: Ch
     for shared, length in _shared_prefixes(prompts):
         end = length + answer - 1
         attention = 2 * queries * (end**2 - shared**2)
-        flops += decoder.layers * ((end - shared) * per_token + attention)
+        flops += layers * ((end - shared) * per_token + attention)
         flops += answer * 2 * decoder.width * decoder.vocabulary
-        read += (answer - 1) * (end - shared - answer / 2) * decoder.layers * 2 * keys
+        read += (answer - 1) * (end - shared - answer / 2) * layers * 2 * keys
     seconds: float = max(flops / chip.flops, read * torch.bfloat16.itemsize / chip.bandwidth)
     return seconds / len(prompts)
 

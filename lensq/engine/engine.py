@@ -1,25 +1,24 @@
 """The engine: requests go in, and each step schedules, runs and records."""
 
 import logging
-from typing import NamedTuple
+import math
 
 import torch
-from torch import Tensor
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.core.block_pool import BlockPool
+from lensq.engine.core.cache_manager import KVCacheManager
 from lensq.engine.core.scheduler import Scheduler, SchedulerOutput
 from lensq.engine.core.sequence import Sequence
 from lensq.engine.executor.encoder_cache import EncoderCache
 from lensq.engine.executor.memory import count_blocks
-from lensq.engine.executor.runner import Runner
+from lensq.engine.executor.runner import NO_DRAFT, Runner, SampleRow
 from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.executor.self_check import check_for
 from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.layers.weights import Weights
 from lensq.engine.models.family import Family, family_of
 from lensq.engine.options import EngineOptions
-from lensq.engine.outputs.generation import RequestState, TokenBudget
+from lensq.engine.outputs.generation import RequestState, SequenceState, TokenBudget
 from lensq.engine.outputs.label_tree import tree_of
 from lensq.engine.outputs.labels import DebiasedLabelScorer, LabelScorer
 from lensq.engine.request import (
@@ -30,23 +29,13 @@ from lensq.engine.request import (
     Request,
     RequestError,
     RequestOutput,
-    Sampling,
     TokenMask,
 )
+from lensq.engine.sampling.drafts import Histories
 from lensq.engine.sampling.generation_config import GenerationConfig
-from lensq.engine.sampling.logits_processors import LogitsControls
-from lensq.engine.sampling.sampler import SampledToken, SamplerOutput
-from lensq.kernels.blocks import BLOCK_TOKENS
+from lensq.engine.sampling.sampler import SampledToken
 
 log = logging.getLogger(__name__)
-_GREEDY = Sampling()
-
-
-class PendingStep(NamedTuple):
-    """A step whose tokens the host has not read, and the sequence that is due one in each row."""
-
-    choices: SamplerOutput
-    due: dict[int, Sequence]
 
 
 class Engine:
@@ -75,7 +64,11 @@ class Engine:
         images = EncoderCache(encoder, runtime, options.encoder_cache_bytes)
         self.runner = Runner(decoder, images, runtime, blocks)
         self.scheduler = Scheduler(
-            BlockPool(blocks), runtime.step_tokens, runtime.step_sequences, runtime.admit_share
+            KVCacheManager(blocks),
+            runtime.step_tokens,
+            runtime.step_sequences,
+            runtime.admit_share,
+            runtime.step_cost,
         )
         self._config = family.decoder
         self._vocabulary = Vocabulary(
@@ -84,7 +77,8 @@ class Engine:
         self._states: dict[str, RequestState | LabelScorer | DebiasedLabelScorer] = {}
         self._deltas: list[Delta] = []
         self._ended: list[RequestOutput | Failure] = []
-        self._pending_step: PendingStep | None = None
+        self._histories = Histories() if runtime.step_cost else None
+        self._due: dict[Sequence, list[int]] = {}  # a token that is unread, after these drafts
 
     @property
     def busy(self) -> bool:
@@ -112,8 +106,7 @@ class Engine:
                 state = LabelScorer(request, _budget_for(asked, free), self._vocabulary)
         else:
             budget = _budget_for(asked, self._free_after(request, asked, "max_tokens is"))
-            # A scheduled sequence of several tokens would take the whole step off its CUDA graph.
-            state = RequestState(request, budget, self._vocabulary, mask, not self.runtime.capture)
+            state = RequestState(request, budget, self._vocabulary, mask, self._histories)
         self._states[request.id] = state
         for sequence in state.branches:
             sequence.switch_table(self._config.rope.table_for(len(sequence.token_ids)))
@@ -140,7 +133,7 @@ class Engine:
         # One plan can be spent on making room. More would be a fault, and a hang if it went unseen.
         if plan := self.scheduler.plan() or self.scheduler.plan():
             self._launch(plan)
-        elif self.busy and not self._pending_step:
+        elif self.busy and not self._due:
             raise RuntimeError("the scheduler has requests, and can plan none of them")
         if not (plan and self.runtime.overlap):
             self._collect()
@@ -149,50 +142,53 @@ class Engine:
 
     def _launch(self, plan: SchedulerOutput) -> None:
         try:
-            logits = self.runner.run(
-                plan, self._pending_step.choices.token_ids if self._pending_step else None
-            )
+            self.runner.submit([*plan.values()])
         except Exception as error:
             self._collect()
             return self._isolate(plan, error)
         self._collect()
         try:
-            self._pending_step = self._sample(logits, plan)
+            self._sample(plan)
         except Exception as error:
             self._isolate(plan, error)
 
-    def _sample(self, logits: Tensor, plan: SchedulerOutput) -> PendingStep:
-        settings, draws = [_GREEDY] * len(plan), [0.0] * len(plan)
-        controls, due, going_on = dict[int, LogitsControls](), dict[int, Sequence](), list[int]()
-        for row, (sequence, _, _) in enumerate(plan):
+    def _sample(self, plan: SchedulerOutput) -> None:
+        rows, due = list[SampleRow](), dict[Sequence, list[int]]()
+        for place, (sequence, scheduled) in enumerate(plan.items()):
             state = self._states.get(sequence.request.id)
             if not (state and sequence.caught_up and (branch := state.branches.get(sequence))):
                 continue
             try:
-                own = branch.controls()
+                choices = [(branch.draw, controls := branch.controls())]
             except RequestError as error:
                 self._end(Failure(sequence.request.id, error))
                 continue
-            settings[row], draws[row], due[row] = branch.sampling, branch.draw, sequence
-            if own:
-                controls[row] = own
-            if branch.may_go_on and not (own and own.probes):  # probes may overrule the sampler
-                going_on.append(row)
-        choices = SamplerOutput(logits, settings, draws, controls)
-        for row in going_on:
-            due[row].pending = row
-        return PendingStep(choices, due)
+            probes = controls and controls.probes  # which may overrule the sampler
+            if scheduled.drafts and isinstance(branch, SequenceState) and not probes:
+                choices += branch.after_drafts(scheduled.drafts[: self._rope_room(sequence)])
+            due[sequence] = drafts = scheduled.drafts[: len(choices) - 1]
+            for depth, draft in enumerate([*drafts, NO_DRAFT]):
+                rows.append(SampleRow(place, depth, draft, branch.sampling, *choices[depth]))
+            sequence.expect(
+                len(drafts), branch.tokens_left > len(choices) and not probes, len(due) - 1
+            )
+        if rows:
+            self.runner.sample(rows)
+        self._due = due
 
     def _collect(self) -> None:
-        """Wait for the tokens that are unread, and record them."""
-        if not (step := self._pending_step):
-            return
-        self._pending_step, choices = None, step.choices.read()
-        for row, sequence in step.due.items():
-            sequence.pending, state = None, self._states.get(sequence.request.id)
-            wanted = state and sequence in state.branches
-            if wanted and (outcome := self._record(sequence, choices[row])):
-                self._end(outcome)
+        """Wait for the tokens that are unread, and record them up to the first rejected draft."""
+        due, self._due = self._due, {}
+        choices, first = self.runner.collect(), 0
+        for sequence, drafts in due.items():
+            own = choices[first : first + len(drafts) + 1]
+            tokens, first = _accepted(own, drafts) if drafts else own, first + len(own)
+            sequence.settle(rejected=len(own) - len(tokens))
+            for choice in tokens:
+                state = self._states.get(sequence.request.id)
+                wanted = state and sequence in state.branches
+                if wanted and (outcome := self._record(sequence, choice)):
+                    self._end(outcome)
 
     def _end(self, outcome: RequestOutput | Failure) -> None:
         self._ended.append(outcome)
@@ -226,6 +222,11 @@ class Engine:
             sequence.switch_table(table)
             self.scheduler.add(sequence, first=True)
 
+    def _rope_room(self, sequence: Sequence) -> int | None:
+        """How many tokens it can gain and keep its table, if there is a bound."""
+        room = self._config.rope.switch - len(sequence.token_ids)
+        return int(room) if 0 <= room < math.inf else None
+
     def _isolate(self, plan: SchedulerOutput, error: Exception) -> None:
         """Retry in smaller steps if memory ran out, or singly. What fails alone is to blame."""
         log.error("a step of %d sequences failed", len(plan), exc_info=error)
@@ -234,7 +235,7 @@ class Engine:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) and self.scheduler.shrink(plan):
             return
         self.scheduler.undo(plan)
-        if len(plan) == 1 and (request_id := plan[0].sequence.request.id) in self._states:
+        if len(plan) == 1 and (request_id := next(iter(plan)).request.id) in self._states:
             message = f"the engine failed on this job: {type(error).__name__}: {error}"
             self._end(Failure(request_id, RequestError("engine_error", message)))
 
@@ -243,7 +244,7 @@ class Engine:
         prompt = len(request.prompt.token_ids)
         limit, bound = min(
             (self._config.context, "the model's context"),
-            (self.scheduler.pool.size * BLOCK_TOKENS, "this worker's KV cache"),
+            (self.scheduler.cache.capacity, "this worker's KV cache"),
         )
         if prompt + (asked or 1) > limit:
             answer = f" and {wording} {asked}" if asked else ""
@@ -253,6 +254,16 @@ class Engine:
                 f"but {bound} holds {limit} for prompt and answer together",
             )
         return limit - prompt
+
+
+def _accepted(choices: list[SampledToken | None], drafts: list[int]) -> list[SampledToken | None]:
+    """The choices that confirm a draft, and the next. Any later one follows a wrong guess."""
+    confirmed = []
+    for choice, draft in zip(choices, drafts, strict=False):
+        if not choice or choice.token_id != draft:
+            break
+        confirmed.append(choice._replace(drafted=True))
+    return [*confirmed, choices[len(confirmed)]]
 
 
 def _budget_for(asked: int | None, free: int) -> TokenBudget:

@@ -15,3 +15,4 @@ class EngineOptions:
     encoder_cache_bytes: int = 256 * 2**20
     step_tokens: int | None = None  # the most tokens that one step computes
     step_sequences: int | None = None  # the most sequences that run together
+    drafts: bool = True  # speculative decoding

@@ -145,6 +145,7 @@ class Request:
     labels: tuple[str, ...] = ()  # if any, the answer is the likeliest of them
     stream: bool = False  # deltas run ahead of its answer
     letters: str = ""  # one for each label, if the prompt lists them as multiple choice
+    prediction: str = ""  # a guess at the answer, which can only make it come sooner
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,7 @@ class RequestOutput:
     reasoning: str | None = None
     labels: dict[str, float] | None = None  # each one's probability among them
     label_coverage: float | None = None  # the share of all probability that they hold together
+    prediction_tokens: tuple[int, int] | None = None  # those that the answer followed, and the rest
     others: tuple["RequestOutput", ...] = ()  # the choices after this first one
 
 

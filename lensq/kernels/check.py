@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lensq.kernels.awq import AwqWeight
-from lensq.kernels.blocks import BLOCK_TOKENS
-from lensq.kernels.layout import NO_SLOT, AttentionMetadata, Segments, cache_shape
+from lensq.kernels.blocks import BLOCK_TOKENS, cache_shape
+from lensq.kernels.layout import NO_SLOT, AttentionMetadata, Segments
 from lensq.kernels.reference import ACTIVATIONS, Kernels
 from lensq.kernels.shared_prefixes import prefix_table
 

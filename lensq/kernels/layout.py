@@ -7,15 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lensq.kernels.blocks import BLOCK_TOKENS
 from lensq.kernels.transfers import upload
 
 NO_SLOT = -1
-
-
-def cache_shape(blocks: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
-    """One layer's KV cache: keys at index 0, values at 1. Unwritten slots may hold NaN."""
-    return (2, blocks, kv_heads, BLOCK_TOKENS, head_size)
 
 
 @dataclass(frozen=True)
@@ -30,19 +24,16 @@ class AttentionMetadata:
     context_lengths: Tensor  # [sequences], this step's tokens included
     block_tables: Tensor  # [sequences, width]; entries past a context are valid but arbitrary
     slots: Tensor  # [tokens]: block * BLOCK_TOKENS + offset, or NO_SLOT
-    decodes: int  # this many sequences come first and have one query each; the rest have more
+    decodes: int  # this many sequences come first and have one query each; the rest may have more
     longest_query: int
     # Decodes that share a prefix, as `group_rows` lists them. Kernels are free to ignore it.
     shared_prefixes: Tensor | None = None
 
-    def last_queries(self) -> tuple[Tensor, Self]:
-        """Where each sequence's last token is, and the step that holds those tokens alone."""
-        last = self.query_starts[1:] - 1
-        starts = torch.arange(len(last) + 1, dtype=torch.int32, device=last.device)
-        slots = self.slots.index_select(0, last)
-        return last, replace(
-            self, query_starts=starts, slots=slots, decodes=len(last), longest_query=1
-        )
+    def as_decodes(self) -> Self:
+        """For attention from each sequence's last query alone."""
+        count = len(self.context_lengths)
+        starts = torch.arange(count + 1, dtype=torch.int32, device=self.slots.device)
+        return replace(self, query_starts=starts, decodes=count, longest_query=1)
 
 
 @dataclass(frozen=True)

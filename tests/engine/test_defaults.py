@@ -70,7 +70,7 @@ def test_an_answer_may_have_8192_tokens_and_holds_only_the_blocks_it_fills(tiny,
     driver = Driver(copy_with(tiny, tmp_path, "config.json", lengthen), blocks=600)
     request_id = driver.add(QUESTION, ENDLESS)
     driver.engine.step()
-    assert driver.scheduler.pool.free >= 595
+    assert driver.scheduler.cache.pool.free >= 595
     answer = driver.finish()[request_id]
     assert len(answer.token_ids) == 8192
     assert answer.length_reason == "max_tokens"

@@ -61,7 +61,7 @@ def test_rows_that_share_an_instruction_are_grouped_in_padded_graphs(tiny, monke
         expected, count = reference(tiny, conversations[int(request_id)]), len(answer.token_ids)
         cut = {"token_ids": expected.token_ids[:count], "logprobs": expected.logprobs[:count]}
         assert_same(seen(answer), replace(expected, **cut))
-    assert driver.engine.runner._graphs._shared_prefixes[:, SIZE].tolist() == [3, 3, 3, 0]
+    assert driver.engine.runner._graphs._shared_prefixes[:4, SIZE].tolist() == [3, 3, 3, 0]
 
 
 def test_padding_rows_write_nothing_to_the_cache(tiny):
@@ -70,11 +70,11 @@ def test_padding_rows_write_nothing_to_the_cache(tiny):
         driver.add(conversation, replace(GREEDY, max_tokens=length))
     while not driver.engine.step():
         pass
-    cache = driver.engine.runner._cache
+    caches = driver.engine.runner._caches
     driver.engine.runner._graphs._buffers.token_ids.numpy()[3] += 1
-    before = cache.nan_to_num()
+    before = torch.stack(caches).nan_to_num()
     driver.engine.step()
-    changed = (cache.nan_to_num() != before).any(dim=(0, 1, 3, 5))
+    changed = (torch.stack(caches).nan_to_num() != before).any(dim=(0, 1, 3, 5))
     assert changed.sum() == 3
 
 
@@ -96,14 +96,14 @@ def test_a_request_that_breaks_the_encoder_fails_alone(tiny):
 
 @pytest.mark.parametrize("fits", [40, 0])
 def test_a_step_that_runs_out_of_memory_is_halved_and_later_grows_back(tiny, fits, monkeypatch):
-    def run(plan, sampled):
+    def submit(plan):
         sizes.append(sum(scheduled.length for scheduled in plan))
         if sizes[-1] > fits:
             raise torch.OutOfMemoryError
-        return real(plan, sampled)
+        return real(plan)
 
     driver, sizes = Driver(tiny), []
-    real, driver.engine.runner.run = driver.engine.runner.run, run
+    real, driver.engine.runner.submit = driver.engine.runner.submit, submit
     ids = [driver.add(conversation) for conversation in PICTURES[:3]]
     outcomes = driver.finish()
     assert sizes[1] <= sizes[0] // 2
@@ -122,7 +122,7 @@ def test_a_step_that_runs_out_of_memory_is_halved_and_later_grows_back(tiny, fit
 def test_an_engine_that_can_plan_nothing_says_so_instead_of_spinning(tiny):
     driver = Driver(tiny)
     driver.add(PICTURES[0])
-    driver.scheduler.pool.take([], driver.scheduler.pool.size)
+    driver.scheduler.cache.pool.take([], driver.scheduler.cache.pool.size)
     with pytest.raises(RuntimeError, match="can plan none"):
         driver.engine.step()
 
@@ -213,7 +213,7 @@ def test_the_pool_is_an_eighth_of_free_memory_or_up_to_half_for_one_context(
     block = 2 * 2 * 2 * 16 * 64 * 4
     monkeypatch.setattr(memory, "encoder_bytes", lambda *_: 7 * block)
     monkeypatch.setattr(memory, "_free_host_bytes", lambda: (free + 7 + 10) * block)
-    assert Driver(tiny, encoder_cache_bytes=10 * block).scheduler.pool.size == blocks
+    assert Driver(tiny, encoder_cache_bytes=10 * block).scheduler.cache.pool.size == blocks
 
 
 @pytest.mark.parametrize(("name", "crops"), [("smolvlm", 5), ("qwen3", 1)])

@@ -53,7 +53,7 @@ def test_a_preemption_at_each_offset_changes_nothing(models, name, keep_blocks):
             driver.engine.step()
         driver.scheduler.preempt_youngest()
         if not keep_blocks:
-            driver.scheduler.pool.forget()
+            driver.scheduler.cache.pool.forget()
     driver.scheduler._step_tokens = 512
     assert_same(seen(driver.finish()[request_id]), reference(model, CONVERSATION))
     assert driver.scheduler.preemptions == len(offsets)
@@ -63,7 +63,7 @@ def test_a_preemption_at_each_offset_changes_nothing(models, name, keep_blocks):
 def test_a_chunk_ending_at_each_offset_changes_nothing(models, name):
     driver = Driver(model := models(name))
     for offset in near_image_edges(model):
-        driver.scheduler.pool.forget()
+        driver.scheduler.cache.pool.forget()
         request_id = driver.add(CONVERSATION)
         driver.scheduler._step_tokens = offset
         driver.engine.step()

@@ -185,8 +185,8 @@ def test_each_label_has_the_odds_that_transformers_gives_its_spellings(models, n
 
 def test_labels_compute_the_prompt_once_and_can_be_cancelled_or_refused(tiny):
     driver, computed = Driver(tiny), []
-    run = driver.engine.runner.run
-    driver.engine.runner.run = lambda plan, sampled: computed.extend(plan) or run(plan, sampled)
+    submit = driver.engine.runner.submit
+    driver.engine.runner.submit = lambda plan: computed.extend(plan) or submit(plan)
     answer = driver.answer(QUESTION, Sampling(), labels=LABELS)
     shared = len(answer.prompt_token_ids) // 16 * 16
     assert [scheduled.start for scheduled in computed if scheduled.start < shared] == [0]

@@ -5,12 +5,20 @@ from dataclasses import replace
 
 import pytest
 
+from lensq.engine.core.plan import PENDING
 from lensq.engine.request import Sampling
 from lensq.grammar.masks import Grammars
-from tests.support.engine_driver import GREEDY, PICTURES, Driver, count_encoded, request_for, seen
+from tests.support.engine_driver import (
+    AS_ON_A_GPU,
+    GREEDY,
+    PICTURES,
+    Driver,
+    count_encoded,
+    request_for,
+    seen,
+)
 from tests.support.samples import Picture, ask, assert_same, reference
 
-AS_ON_A_GPU = {"overlap": True, "capture": lambda run: run, "admit_share": 0.3}
 SCHEMA = b'{"type": "array", "items": {"enum": ["cat", "dog", 3]}, "maxItems": 4}'
 KINDS = [
     {"sampling": Sampling(max_tokens=1)},
@@ -40,7 +48,7 @@ def traffic(driver, seed):
 @pytest.mark.parametrize(("family", "blocks"), [("smolvlm", 14), ("qwen3", 14), ("smolvlm", 200)])
 @pytest.mark.parametrize("seed", range(2))
 def test_every_kind_of_request_gets_the_answer_that_it_gets_without(models, family, blocks, seed):
-    plain = Driver(models(family), runtime={"capture": lambda run: run})
+    plain = Driver(models(family), drafts=False)
     driver = Driver(models(family), blocks, AS_ON_A_GPU, step_sequences=6, step_tokens=50)
     for found, expected in zip(traffic(driver, seed), traffic(plain, seed), strict=True):
         assert [(x.text, x.token_ids, x.finish_reason) for x in (found, *found.others)] == [
@@ -51,16 +59,16 @@ def test_every_kind_of_request_gets_the_answer_that_it_gets_without(models, fami
 
 
 def test_a_token_is_fed_to_the_next_step_before_the_host_has_read_it(tiny):
-    driver, known = Driver(tiny, runtime=AS_ON_A_GPU), []
-    run = driver.engine.runner.run
+    driver, pending = Driver(tiny, runtime=AS_ON_A_GPU), []
+    submit = driver.engine.runner.submit
 
-    def watched(plan, sampled):
-        known.append(len(plan[0].sequence.token_ids) - plan[0].end)
-        return run(plan, sampled)
+    def watched(plan):
+        pending.append(plan[0].token_ids == [PENDING])
+        submit(plan)
 
-    driver.engine.runner.run = watched
+    driver.engine.runner.submit = watched
     assert_same(driver.alone(PICTURES[0]), reference(tiny, PICTURES[0]))
-    assert known == [0] + [-1] * (GREEDY.max_tokens - 1)
+    assert pending == [False] + [True] * (GREEDY.max_tokens - 1)
 
 
 def test_blocks_that_pending_tokens_filled_reach_the_prefix_cache(tiny):

@@ -1,15 +1,20 @@
 """The scheduler and the block pool against a model of what each KV slot holds."""
 
+import pickle
+from itertools import cycle, takewhile
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lensq.engine.core.block_pool import BlockPool
+from lensq.engine.core.cache_manager import KVCacheManager
+from lensq.engine.core.plan import PENDING
 from lensq.engine.core.scheduler import Scheduler
 from lensq.engine.core.sequence import Sequence
 from lensq.engine.request import ImageSpan, Prompt, Request
 
-IMAGE = -1
+IMAGE = 9
 
 
 def sequence_of(parts, tenant="", bulk=False):
@@ -22,28 +27,42 @@ def sequence_of(parts, tenant="", bulk=False):
     return Sequence(Request("", Prompt(token_ids, tuple(spans)), tenant=tenant, bulk=bulk))
 
 
-def history(sequence):
+def history(sequence, tokens):
     """For each position, a hash of everything that its keys and values may depend on."""
-    inputs = [*sequence.token_ids, 7][: sequence.length]
+    inputs = list(tokens)
     for span in sequence.request.prompt.spans:
-        inputs[span.start : span.end] = [(span.digest, row) for row in range(span.length)]
+        if span.start < len(inputs):
+            inputs[span.start : span.end] = [(span.digest, row) for row in range(span.length)]
     hashes = [hash(sequence.request.tenant)]
-    for item in inputs:
+    for item in inputs[: len(tokens)]:
         hashes.append(hash((hashes[-1], item)))
     return hashes[1:]
 
 
+class WholeImages(KVCacheManager):
+    """As a model needs whose attention sees all of an image: no chunk ends inside one."""
+
+    def allocate(self, sequence, end):
+        cut = [span.start for span in sequence.spans_in(end - 1, end) if span.end > end]
+        return super().allocate(sequence, max(min([end, *cut]), sequence.computed))
+
+
 class Simulation:
-    def __init__(self, blocks, step_tokens, step_sequences, overlap):
-        self.scheduler = Scheduler(BlockPool(blocks), step_tokens, step_sequences, 0.4 * overlap)
-        self.overlap, self.unread = overlap, []
+    """The model always answers 7. Drafts are 7 or 8."""
+
+    def __init__(self, blocks, step_tokens, step_sequences, overlap, drafts, manager):
+        self.cache = manager(blocks)
+        self.scheduler = Scheduler(self.cache, step_tokens, step_sequences, 0.4 * overlap, 10)
+        self.overlap, self.unread, self.drafts = overlap, {}, cycle(drafts)
         self.limits = step_tokens, step_sequences
         self.slots = {}
         self.open = {}  # each sequence's final length
 
     def add(self, sequence, answer):
-        if len(sequence.token_ids) + answer <= 16 * self.scheduler.pool.size:
-            self.open[sequence] = len(sequence.token_ids) + answer
+        if (final := len(sequence.token_ids) + answer) <= self.cache.capacity:
+            self.open[sequence] = final
+            if not sequence.request.bulk:
+                sequence.propose = lambda *_: next(self.drafts)[: final - sequence.length - 1]
             self.scheduler.add(sequence)
 
     def remove(self, sequence):
@@ -53,44 +72,57 @@ class Simulation:
     def step(self, fails=False):
         plan = self.scheduler.plan()
         assert plan or self.unread or not self.open, "a step with work pending makes progress"
-        assert sum(scheduled.length for scheduled in plan) <= self.limits[0]
+        assert sum(scheduled.length for scheduled in plan.values()) <= self.limits[0]
         assert len(plan) <= self.limits[1]
-        assert len(plan) <= 1 or not any(scheduled.sequence.alone for scheduled in plan)
-        for scheduled in plan:
-            assert scheduled.length > 0
-            for position, value in list(enumerate(history(scheduled.sequence)))[
-                scheduled.start : scheduled.end
-            ]:
-                self.slots[self.slot(scheduled.sequence, position)] = "garbage" if fails else value
+        assert len(plan) <= 1 or not any(sequence.alone for sequence in plan)
+        histories = []
+        for sequence, scheduled in plan.items():
+            assert scheduled.token_ids
+            before, own = sequence.token_ids[: scheduled.start], scheduled.token_ids
+            if own == [PENDING]:
+                source, drafts = [*self.unread.items()][scheduled.source]
+                assert source is sequence
+                before, own = [*before, *right(drafts)], [7]
+            if isinstance(self.cache, WholeImages):
+                assert all(x.end <= len(before + own) for x in scheduled.spans)
+            hashes = history(sequence, before + own + scheduled.drafts)
+            for position in range(len(before), len(hashes)):
+                self.slots[slot(scheduled, position)] = "garbage" if fails else hashes[position]
+            histories.append(hashes)
+        self.collect()
         if fails:
-            self.collect()
             self.scheduler.undo(plan)
             return
-        for scheduled in plan:
-            read = [self.slots[self.slot(scheduled.sequence, n)] for n in range(scheduled.end)]
-            assert read == history(scheduled.sequence)[: scheduled.end]
-        self.collect()
-        self.unread = [x.sequence for x in plan if x.sequence in self.open and x.sequence.caught_up]
-        for row, sequence in enumerate(self.unread):
+        for scheduled, hashes in zip(plan.values(), histories, strict=True):
+            assert [self.slots[slot(scheduled, n)] for n in range(len(hashes))] == hashes
+        self.unread = {x: plan[x].drafts for x in plan if x in self.open and x.caught_up}
+        for source, (sequence, drafts) in enumerate(self.unread.items()):
             # Bulk rows stand for those that wait for each token, as labels do.
-            goes_on = sequence.length + 1 < self.open[sequence] and not sequence.request.bulk
-            sequence.pending = row if goes_on else None
+            goes_on = sequence.length + len(drafts) + 1 < self.open[sequence]
+            sequence.expect(len(drafts), goes_on and not sequence.request.bulk, source)
         if not self.overlap:
             self.collect()
 
     def collect(self):
         while self.unread:
-            if (sequence := self.unread.pop()) in self.open:
-                sequence.pending = None
-                sequence.token_ids.append(7)
-                if len(sequence.token_ids) == self.open[sequence]:
+            sequence, drafts = self.unread.popitem()
+            sequence.settle(len(drafts) - len(right(drafts)))
+            if sequence in self.open:
+                sequence.token_ids += [*right(drafts), 7]
+                if len(sequence.token_ids) >= self.open[sequence]:
                     self.remove(sequence)
 
-    def slot(self, sequence, position):
-        return sequence.blocks[position // 16], position % 16
-
     def held(self):
-        return {block for sequence in self.open for block in sequence.blocks}
+        running = self.scheduler._running
+        return {block for sequence in running for block in self.cache.block_table(sequence)}
+
+
+def right(drafts):
+    return [*takewhile((7).__eq__, drafts)]
+
+
+def slot(scheduled, position):
+    return scheduled.block_table[position // 16], position % 16
 
 
 parts = st.lists(
@@ -113,13 +145,16 @@ events = st.one_of(
     st.integers(1, 70),
     st.integers(1, 6),
     st.booleans(),
+    st.lists(st.lists(st.sampled_from([7, 7, 8]), max_size=8), min_size=1, max_size=5),
+    st.sampled_from([KVCacheManager, WholeImages]),
     st.lists(events, min_size=8, max_size=40),
 )
 def test_every_sequence_ends_reads_only_its_own_history_and_leaks_no_block(
-    blocks, step_tokens, step_sequences, overlap, script
+    blocks, step_tokens, step_sequences, overlap, drafts, manager, script
 ):
-    simulation = Simulation(blocks, step_tokens, step_sequences, overlap)
-    pool = simulation.scheduler.pool
+    step_tokens += 32 * (manager is WholeImages)
+    simulation = Simulation(blocks, step_tokens, step_sequences, overlap, drafts, manager)
+    pool = simulation.scheduler.cache.pool
     for kind, *details in script:
         if kind == "add":
             simulation.add(sequence_of(*details[:3]), details[3])
@@ -138,14 +173,14 @@ def test_every_sequence_ends_reads_only_its_own_history_and_leaks_no_block(
 
 
 def test_sequences_that_arrive_together_compute_a_shared_prefix_once():
-    scheduler = Scheduler(BlockPool(20), step_tokens=500, step_sequences=8)
+    scheduler = Scheduler(KVCacheManager(20), step_tokens=500, step_sequences=8)
     for question in (1, 2, 3):
         scheduler.add(sequence_of([(b"a", 64), (question, 5)]))
-    assert [scheduled.length for scheduled in scheduler.plan()] == [5, 5, 69]
+    assert [scheduled.length for scheduled in scheduler.plan().values()] == [5, 5, 69]
 
 
 def test_single_jobs_overtake_bulk_rows_three_at_a_time_but_not_one_that_was_preempted():
-    scheduler = Scheduler(BlockPool(20), step_tokens=500, step_sequences=1)
+    scheduler = Scheduler(KVCacheManager(20), step_tokens=500, step_sequences=1)
     scheduler.add(sequence_of([(1, 5)], "P", bulk=True))
     scheduler.plan()
     for name in "BBBssssssss":
@@ -153,29 +188,41 @@ def test_single_jobs_overtake_bulk_rows_three_at_a_time_but_not_one_that_was_pre
     scheduler.preempt_youngest()
     order = ""
     while plan := scheduler.plan():
-        order += plan[0].sequence.request.tenant
-        scheduler.remove(plan[0].sequence)
+        [sequence] = plan
+        order += sequence.request.tenant
+        scheduler.remove(sequence)
     assert order == "PsssBsssBssB"
 
 
 def test_admission_waits_for_a_share_of_the_seats():
-    scheduler = Scheduler(BlockPool(20), step_tokens=500, step_sequences=4, admit_share=0.5)
+    scheduler = Scheduler(KVCacheManager(20), step_tokens=500, step_sequences=4, admit_share=0.5)
     for n in range(8):
         scheduler.add(sequence_of([(n, 5)]))
     sizes = []
     for _ in range(4):
         sizes.append(len(plan := scheduler.plan()))
-        for scheduled in plan:
-            scheduled.sequence.token_ids.append(7)
-        scheduler.remove(plan[0].sequence)
+        for sequence in plan:
+            sequence.token_ids.append(7)
+        scheduler.remove(next(iter(plan)))
     assert sizes == [4, 3, 4, 3]
 
 
+def test_a_plan_is_data_that_later_steps_leave_alone():
+    scheduler = Scheduler(KVCacheManager(20), step_tokens=500, step_sequences=8)
+    scheduler.add(sequence := sequence_of([(1, 16)]))
+    plan = [*scheduler.plan().values()]
+    sent = pickle.dumps(plan)
+    sequence.token_ids += [7] * 40
+    scheduler.plan()
+    scheduler.remove(sequence)
+    assert pickle.loads(sent) == plan
+
+
 def test_tenants_share_no_block():
-    scheduler = Scheduler(BlockPool(20), step_tokens=500, step_sequences=8)
+    scheduler = Scheduler(KVCacheManager(20), step_tokens=500, step_sequences=8)
     for tenant in "xy":
         scheduler.add(sequence_of([(b"a", 64), (1, 5)], tenant))
-    assert [scheduled.length for scheduled in scheduler.plan()] == [69, 69]
+    assert [scheduled.length for scheduled in scheduler.plan().values()] == [69, 69]
 
 
 def test_the_least_recently_used_tail_is_evicted_first():

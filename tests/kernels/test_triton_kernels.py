@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from lensq.kernels.awq import AwqWeight
-from lensq.kernels.blocks import BLOCK_TOKENS
+from lensq.kernels.blocks import BLOCK_TOKENS, cache_shape
 from lensq.kernels.check import TOLERANCES, KernelMismatchError, Shapes, check
-from lensq.kernels.layout import AttentionMetadata, Segments, cache_shape
+from lensq.kernels.layout import AttentionMetadata, Segments
 from lensq.kernels.reference import Kernels
 from lensq.kernels.shared_prefixes import COLUMNS, prefix_table
 from lensq.kernels.triton.awq_linear import split_inputs

@@ -1,10 +1,10 @@
 """An engine with its prompter, driven as the worker drives it."""
 
 import itertools
-import math
 from dataclasses import replace
 
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.core.cache_specs import block_values
 from lensq.engine.engine import Engine
 from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.inputs.input_processor import InputProcessor
@@ -13,6 +13,7 @@ from lensq.engine.options import EngineOptions
 from lensq.engine.request import Request, Sampling
 from tests.support.samples import TOKENS, Picture, Seen, ask, for_engine
 
+AS_ON_A_GPU = {"overlap": True, "capture": lambda run: run, "admit_share": 0.3}
 GREEDY = Sampling(max_tokens=TOKENS, top_logprobs=5, ignore_eos=True)
 
 
@@ -20,8 +21,8 @@ class Driver:
     def __init__(self, model, blocks=None, runtime=None, **options):
         checkpoint = Checkpoint(model)
         if blocks:
-            shape = family_of(checkpoint).decoder.cache_shape(blocks)
-            options["kv_cache_bytes"] = 4 * math.prod(shape)
+            specs = family_of(checkpoint).decoder.cache_specs
+            options["kv_cache_bytes"] = 4 * blocks * block_values(specs)
         options = EngineOptions(**{"dtype": "float32", "device": "cpu", **options})
         self.model = model
         self.input_processor = InputProcessor(checkpoint)
@@ -43,7 +44,7 @@ class Driver:
         outcomes = {}
         while self.engine.busy:
             outcomes |= {outcome.id: outcome for outcome in self.engine.step()}
-        assert self.scheduler.pool.free == self.scheduler.pool.size
+        assert self.scheduler.cache.pool.free == self.scheduler.cache.pool.size
         return outcomes
 
     def answer(self, conversation, sampling=GREEDY, tenant="", **fields):

@@ -4,13 +4,13 @@ A subclass gives the fixture `server`, which has `model`, `alone` and `together`
 with `STEP_TOKENS` tokens a step and `blocks_for(model)` KV blocks.
 """
 
-import math
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.core.cache_specs import block_values
 from lensq.engine.models.family import family_of
 from tests.support.oracles import oracle
 from tests.support.samples import (
@@ -69,8 +69,7 @@ def blocks_for(model):
 
 
 def kv_bytes_for(model):
-    shape = family_of(Checkpoint(model)).decoder.cache_shape(blocks_for(model))
-    return 4 * math.prod(shape)
+    return 4 * blocks_for(model) * block_values(family_of(Checkpoint(model)).decoder.cache_specs)
 
 
 class FoundingFaults:

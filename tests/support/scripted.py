@@ -13,16 +13,24 @@ class ScriptedDriver(Driver):
         answers = {(*encode(x, add_special_tokens=False).ids, end): p for x, p in odds.items()}
         self.rows = 0
 
-        def run(plan, _):
-            self.rows += len(plan)
-            chances = torch.full((len(plan), vocabulary.size), 1e-20, dtype=torch.float64)
-            for row, scheduled in zip(chances, plan, strict=True):
-                sequence = scheduled.sequence
-                said = tuple(sequence.token_ids[len(sequence.request.prompt.token_ids) :])
+        plan, planned = self.scheduler.plan, []
+
+        def watched_plan():
+            planned[:] = (output := plan()).items()
+            return output
+
+        def logits(rows):
+            self.rows += len(rows)
+            chances = torch.full((len(rows), vocabulary.size), 1e-20, dtype=torch.float64)
+            for own, row in zip(chances, rows, strict=True):
+                sequence, scheduled = planned[row.scheduled]
+                known = sequence.token_ids[len(sequence.request.prompt.token_ids) :]
+                said = (*known, *scheduled.drafts[: row.depth])
                 for tokens, chance in answers.items():
                     if tokens[: len(said)] == said and len(tokens) > len(said):
-                        row[tokens[len(said)]] += chance
+                        own[tokens[len(said)]] += chance
             return chances.log().float()
 
-        self.engine.runner.run = run
+        self.scheduler.plan, self.engine.runner.logits = watched_plan, logits
+        self.engine.runner.submit = lambda plan: None
         return self

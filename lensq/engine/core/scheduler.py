@@ -1,36 +1,23 @@
 """Decide what each step computes.
 
 There are no phases: in order of admission, each sequence's computed tokens catch up with its known
-tokens, under a token budget. The oldest sequence can always take blocks from the younger ones, so
-every sequence that fits the pool by itself ends.
+tokens, under a token budget. The oldest sequence can always take room from the younger ones, so
+every sequence that fits the cache by itself ends.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
-from typing import NamedTuple
 
-from lensq.engine.core.block_pool import BlockPool
+from lensq.engine.core.cache_manager import KVCacheManager
+from lensq.engine.core.plan import PENDING, SHORT_CHUNK, ScheduledSequence
 from lensq.engine.core.sequence import Sequence
-from lensq.kernels.blocks import BLOCK_TOKENS, blocks_for
 
 OVERTAKES = 3  # so bulk rows get at least one admission in four
 GROW_STEPS = 200  # after memory ran out, steps double again at this interval
+FEWEST_TOKENS = 16  # that steps shrink to
 
-
-class ScheduledSequence(NamedTuple):
-    """Positions `start` to `end - 1` of a sequence, to be computed in one step."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def length(self) -> int:
-        return self.end - self.start
-
-
-SchedulerOutput = list[ScheduledSequence]  # shortest first, so that decodes lead
+SchedulerOutput = dict[Sequence, ScheduledSequence]  # its values are the plan
 
 
 class WaitingQueue:
@@ -68,10 +55,18 @@ class WaitingQueue:
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, step_tokens: int, step_sequences: int, admit_share: float = 0
+        self,
+        cache: KVCacheManager,
+        step_tokens: int,
+        step_sequences: int,
+        admit_share: float = 0,
+        step_cost: int = 0,
     ) -> None:
-        """Admission waits until `admit_share` of the seats are free, so most steps only decode."""
-        self.pool, self._admit_share = pool, admit_share
+        """Admission waits until `admit_share` of the seats are free, so most steps only decode.
+
+        `step_cost` is what a step costs before its first token, in tokens. At 0, no draft pays.
+        """
+        self.cache, self._admit_share, self._step_cost = cache, admit_share, step_cost
         self.preemptions = 0
         self._step_tokens, self._step_sequences = self._most = step_tokens, step_sequences
         self._steps = 0  # since they last shrank
@@ -83,50 +78,56 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence that ended or was cancelled."""
-        (self._running if sequence.blocks else self._waiting).remove(sequence)
-        self._release(sequence)
+        if sequence in self._running:
+            self._running.remove(sequence)
+            self._release(sequence)
+        else:
+            self._waiting.remove(sequence)
 
     def plan(self) -> SchedulerOutput:
-        """Plan a step, and count it as done. If it then fails, call `undo`.
-
-        Blocks are published as soon as they are planned, so sequences that arrive together share
-        them. That is sound because each layer stores a whole step's keys before it attends.
-        """
+        """Plan a step, and count it as done but for its drafts. If it then fails, call `undo`."""
         self._steps += 1
         if self._steps % GROW_STEPS == 0:
             self._step_tokens = min(2 * self._step_tokens, self._most[0])
             self._step_sequences = min(2 * self._step_sequences, self._most[1])
-        plan: SchedulerOutput = []
+        lengths: dict[Sequence, int] = {}
         budget, seat = self._step_tokens, 0
         admits = len(self._running) <= (1 - self._admit_share) * self._step_sequences
         while budget and (seat < len(self._running) or (admits and self._admit())):
             sequence, seat = self._running[seat], seat + 1
-            if sequence.caught_up:  # what it does next depends on a step that is still running
+            start, length = sequence.computed, sequence.length
+            if start == length:  # what it does next depends on a step that is still running
                 continue
-            if not self._make_room(sequence):
+            if (end := self._make_room(sequence, min(length, start + budget))) is None:
                 break
-            plan.append(self._advance(sequence, budget))
-            budget -= plan[-1].length
-        return sorted(plan, key=lambda scheduled: scheduled.length)
+            if end > start:
+                sequence.computed, lengths[sequence] = end, end - start
+                budget -= end - start
+                self.cache.commit(sequence)
+        drafts = self._drafts_for(lengths, self._step_tokens - budget)
+        return {
+            sequence: self._snapshot(sequence, lengths[sequence], drafts.get(sequence, []))
+            for sequence in sorted(lengths, key=lengths.__getitem__)
+        }
 
     def undo(self, plan: SchedulerOutput) -> None:
         """After a failed step, run its sequences singly."""
         self._start_over()
-        for scheduled in plan:
-            scheduled.sequence.alone = True
+        for sequence in plan:
+            sequence.alone = True
 
     def shrink(self, plan: SchedulerOutput) -> bool:
         """After a step that ran out of memory, take half as much. False if it was the least."""
-        tokens = sum(scheduled.length for scheduled in plan)
-        if len(plan) == 1 and tokens <= BLOCK_TOKENS:
+        tokens = sum(scheduled.length for scheduled in plan.values())
+        if len(plan) == 1 and tokens <= FEWEST_TOKENS:
             return False
         self._start_over()
-        self._step_tokens, self._steps = max(tokens // 2, BLOCK_TOKENS), 0
+        self._step_tokens, self._steps = max(tokens // 2, FEWEST_TOKENS), 0
         self._step_sequences = max(len(plan) // 2, 1)
         return True
 
     def preempt_youngest(self) -> None:
-        """Take back its blocks. It keeps its tokens, and is the next to be admitted."""
+        """Take back its part of the cache. It keeps its tokens, and is the next to be admitted."""
         sequence = self._running.pop()
         self._release(sequence)
         self._waiting.add(sequence, first=True)
@@ -136,55 +137,63 @@ class Scheduler:
         """Trust nothing that a failed step may have written."""
         while self._running:
             self.preempt_youngest()
-        self.pool.forget()
+        self.cache.forget()
 
     def _admit(self) -> bool:
-        """Start the first waiting sequence, if there are blocks for all its known tokens."""
+        """Start the first waiting sequence, if there is room for all its known tokens."""
         sequence = self._waiting.peek()
         if sequence is None or len(self._running) == self._step_sequences:
             return False
         if self._running and (sequence.alone or self._running[0].alone):
             return False
-        cached = self._cached_prefix(sequence)
-        blocks = self.pool.take(cached, blocks_for(sequence.length) - len(cached))
-        if blocks is None:
+        if (cached := self.cache.admit(sequence)) is None:
             return False
-        sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_TOKENS
+        sequence.computed = cached
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = cached
         self._running.append(self._waiting.pop())
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """The last token is always computed, since the next one comes from its logits."""
-        cached = []
-        for index in range((len(sequence.token_ids) - 1) // BLOCK_TOKENS):
-            block = self.pool.find(sequence.block_key(index))
-            if block is None:
-                break
-            cached.append(block)
-        return cached
-
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Hold blocks for all its known tokens. False if it had to give way itself."""
-        while missing := blocks_for(sequence.length) - len(sequence.blocks):
-            if fresh := self.pool.take([], missing):
-                sequence.blocks += fresh
-                break
+    def _make_room(self, sequence: Sequence, end: int) -> int | None:
+        """Where its chunk ends. None if it had to give way itself."""
+        while (reached := self.cache.allocate(sequence, end)) is None:
+            gives_way = sequence is self._running[-1]
             self.preempt_youngest()
-            if not sequence.blocks:
-                return False
-        return True
+            if gives_way:
+                break
+        return reached
 
-    def _advance(self, sequence: Sequence, budget: int) -> ScheduledSequence:
-        """A block that a pending token fills is published one step later, when it is known."""
-        start = sequence.computed
-        sequence.computed = min(sequence.length, start + budget)
-        known = min(sequence.computed, len(sequence.token_ids))
-        for index in range(max(start - 1, 0) // BLOCK_TOKENS, known // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
-        return ScheduledSequence(sequence, start, sequence.computed)
+    def _drafts_for(self, lengths: dict[Sequence, int], tokens: int) -> dict[Sequence, list[int]]:
+        """Drafts take only room that is left over, and never preempt.
+
+        An accepted draft saves a token and its share of a step's cost, and a rejected one wastes a
+        token. So the fuller the step, the likelier a draft must be.
+        """
+        drafts: dict[Sequence, list[int]] = {}
+        room = min(self._step_tokens, 2 * self._step_sequences) - tokens
+        for sequence, length in lengths.items() if self._step_cost else ():
+            if room > 0 and sequence.propose and length <= SHORT_CHUNK and sequence.caught_up:
+                own = sequence.propose(sequence.ahead, tokens / (tokens + self._step_cost))[:room]
+                if own and (end := self.cache.allocate(sequence, sequence.computed + len(own))):
+                    drafts[sequence] = own[: end - sequence.computed]
+                    room -= len(own)
+        return drafts
+
+    def _snapshot(self, sequence: Sequence, length: int, drafts: list[int]) -> ScheduledSequence:
+        start, end, request = sequence.computed - length, sequence.computed, sequence.request
+        return ScheduledSequence(
+            start,
+            [PENDING] if sequence.ahead else sequence.token_ids[start:end],
+            drafts,
+            sequence.source,
+            self.cache.block_table(sequence),
+            sequence.rope_table,
+            request.prompt.positions,
+            sequence.spans_in(start, end),
+            request.tenant,
+        )
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        self.cache.free(sequence)
+        sequence.settle(rejected=0)
+        sequence.computed = 0

@@ -3,6 +3,7 @@
 import hashlib
 import struct
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lensq.engine.request import ImageSpan, Request
@@ -13,9 +14,11 @@ from lensq.kernels.blocks import BLOCK_TOKENS
 class Sequence:
     request: Request
     token_ids: list[int] = field(init=False)  # the prompt, then the answer so far
-    pending: int | None = None  # one more token is still on the device, in this row of its step
-    computed: int = 0  # tokens whose keys and values are in `blocks`
-    blocks: list[int] = field(default_factory=list)
+    computed: int = 0  # tokens whose keys and values are cached, or will be by a planned step
+    ahead: int = 0  # tokens that an unread step may add: its drafts, and the one that it samples
+    source: int = -1  # its place among the sequences that this step samples
+    # From `ahead` and the least chance of acceptance that pays, to guesses at what follows.
+    propose: Callable[[int, float], list[int]] | None = None
     cached_tokens: int | None = None  # found in the cache when it first ran
     alone: bool = False  # it was in a step that failed, so it runs with no neighbours
     rope_table: int = 0
@@ -26,12 +29,23 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        return len(self.token_ids) + (self.pending is not None)
+        return len(self.token_ids) + self.ahead
 
     @property
     def caught_up(self) -> bool:
         """Its last logits are those of its next token."""
         return self.computed == self.length
+
+    def expect(self, drafts: int, goes_on: bool, source: int) -> None:
+        """Until its step is read, count every draft as accepted."""
+        self.computed += drafts
+        self.ahead, self.source = drafts + goes_on, source
+
+    def settle(self, rejected: int) -> None:
+        """Its step has been read. One that was preempted meanwhile has nothing to take back."""
+        if self.ahead:
+            self.computed -= rejected
+        self.ahead, self.source = 0, -1
 
     def fork(self) -> "Sequence":
         """The same tokens, with no blocks yet. It finds them in the cache."""

@@ -33,25 +33,26 @@ class DecodeGraphs:
     def __init__(
         self, forward: Callable[[StepInputs], Tensor], buffers: StepInputs, capture: Capture
     ) -> None:
-        """`buffers` is a padding step with room for the most sequences and the longest one.
+        """`buffers` is a padding step with room for the most rows and the longest sequence.
 
         Each size has a graph with groups and one without, so a step that has none pays nothing.
         """
         most = buffers.metadata.decodes
         self._buffers = buffers
         self._shared_prefixes = buffers.token_ids.new_zeros(most, COLUMNS)
-        self._logits = forward(buffers)
-        self._sizes = [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
+        self._hidden = forward(buffers)
+        sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, most, 32))
+        self._sizes = [size for size in sizes if size < most] + [most]
         self._replays = {
             (size, shared_prefixes is not None): capture(
-                partial(_run, forward, buffers.first(size, shared_prefixes), self._logits[:size])
+                partial(_run, forward, buffers.first(size, shared_prefixes), self._hidden[:size])
             )
             for size in reversed(self._sizes)  # the smaller ones then fit in the largest's memory
             for shared_prefixes in ((self._shared_prefixes, None) if size > 1 else (None,))
         }
 
     def __call__(self, inputs: StepInputs) -> Tensor:
-        """The logits are good until the next call."""
+        """The result is good until the next call."""
         count, width = inputs.metadata.block_tables.shape
         size = self._sizes[bisect_left(self._sizes, count)]
         metadata = self._buffers.metadata
@@ -66,8 +67,8 @@ class DecodeGraphs:
             self._shared_prefixes[:count] = shared_prefixes
             self._shared_prefixes[count:size].fill_(0)
         self._replays[size, shared_prefixes is not None]()
-        return self._logits[:count]
+        return self._hidden[:count]
 
 
-def _run(forward: Callable[[StepInputs], Tensor], inputs: StepInputs, logits: Tensor) -> None:
-    logits.copy_(forward(inputs))
+def _run(forward: Callable[[StepInputs], Tensor], inputs: StepInputs, hidden: Tensor) -> None:
+    hidden.copy_(forward(inputs))

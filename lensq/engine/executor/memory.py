@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from lensq.engine.core.cache_specs import block_values
 from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.executor.step_inputs import StepInputs
 from lensq.engine.layers.decoder import Decoder, ImageRows
@@ -28,7 +29,7 @@ def count_blocks(
     options: EngineOptions,
 ) -> int:
     """With the weights loaded, and room kept for the encoder cache and for the largest step."""
-    block = math.prod(decoder.config.cache_shape(1)) * runtime.dtype.itemsize
+    block = block_values(decoder.config.cache_specs) * runtime.dtype.itemsize
     context = blocks_for(decoder.config.context)
     if options.kv_cache_bytes is not None:
         room: float = options.kv_cache_bytes
@@ -46,7 +47,7 @@ def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: Run
     """Run the encoder, the decoder and the sampler once, each at its largest."""
     device, sequences, largest = (
         runtime.device,
-        runtime.step_sequences,
+        runtime.step_rows,
         family.image_processor.largest_crop(),
     )
     tokens = max(runtime.step_tokens, sequences + 1)
@@ -56,7 +57,7 @@ def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: Run
     encoder(pack)
     levels = held[:tokens].clone().view(tokens, -1, decoder.config.width)
     images = ImageRows(torch.arange(tokens, device=device), levels)
-    cache = torch.zeros(decoder.config.cache_shape(1), dtype=runtime.dtype, device=device)
+    caches = [levels.new_zeros(spec.shape(1)) for spec in decoder.config.cache_specs]
     # All but the last sequence are padding. The last has the other tokens, and reads one block.
     rest, text = tokens - sequences + 1, StepInputs.padding(tokens, 1, device)
     metadata = StepInputs.padding(sequences, blocks_for(rest), device).metadata
@@ -64,7 +65,7 @@ def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: Run
     metadata = replace(
         metadata, slots=text.metadata.slots, decodes=sequences - 1, longest_query=rest
     )
-    logits = decoder(text.token_ids, text.positions, metadata, cache, images)
+    logits = decoder.head(decoder(text.token_ids, text.positions, metadata, caches, images))
     costliest = Sampling(temperature=100, top_p=0.99, top_logprobs=20)
     SamplerOutput(logits, [costliest] * sequences, [0.0] * sequences).read()
 

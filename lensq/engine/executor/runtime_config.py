@@ -29,6 +29,7 @@ class RuntimeConfig:
     capture: Capture | None  # how decode steps become graphs, if they do
     overlap: bool  # whether a step is queued before the one before it is read
     admit_share: float  # of the seats, which must be free before more sequences start
+    step_cost: int  # reading the weights once takes as long as computing this many tokens
 
     @classmethod
     def choose(cls, options: EngineOptions, stored_dtype: str | None = None) -> Self:
@@ -57,7 +58,13 @@ class RuntimeConfig:
             capture=cuda_capture() if graphs else None,
             overlap=graphs,
             admit_share=1 / 16 if graphs else 0,
+            step_cost=(256 if gpu else 32 // dtype.itemsize) if options.drafts else 0,
         )
+
+    @property
+    def step_rows(self) -> int:
+        """The most tokens that a step samples, or that a graph holds. Drafts may double a step."""
+        return 2 * self.step_sequences
 
     @property
     def precision(self) -> str:

@@ -12,19 +12,20 @@ def check_for(
 ) -> dict[str, float]:
     """Returns each operation's error, or raises `KernelMismatchError`."""
     decoder, tower = family.decoder, family.tower
+    attention, mlp = decoder.blocks[0].mixer, decoder.blocks[0].feed_forward
     shapes = replace(
         lengths or Shapes(),
         width=decoder.width,
-        inner=decoder.inner,
-        heads=decoder.heads,
-        kv_heads=decoder.kv_heads,
-        head_size=decoder.head_size,
+        inner=mlp.inner,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_size=attention.head_size,
         tower_width=tower.width,
         tower_heads=tower.heads,
         tower_head_size=tower.head_size,
-        awq=(decoder.heads * decoder.head_size, decoder.width, awq_group or 0),
+        awq=(attention.heads * attention.head_size, decoder.width, awq_group or 0),
     )
-    used = {"awq_linear": awq_group, "norm_heads": decoder.head_norms, "tower_rope": tower.rotary}
+    used = {"awq_linear": awq_group, "norm_heads": attention.head_norms, "tower_rope": tower.rotary}
     used |= {f"{name}_linear": name == runtime.kernels.quantize for name in QUANTIZATIONS}
     used["tied_linear"] = decoder.tied
     operations = tuple(name for name in OPERATIONS if used.get(name, True))

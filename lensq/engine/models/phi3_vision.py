@@ -28,8 +28,7 @@ class Phi3Vision(Family):
             raise ModelError(
                 f"{checkpoint.name} has the tile order {order}; lensq supports sub_glb"
             )
-        decoder = DecoderConfig.of(config, config.tie_word_embeddings)
-        self.decoder = replace(decoder, stored_joined=True)
+        self.decoder = DecoderConfig.of(config, config.tie_word_embeddings, stored_joined=True)
         width = config.img_processor["image_dim_out"]
         self.tower = replace(CLIP_L, width=width, heads=width // CLIP_L.head_size)
         self._mean, self._std = settings["image_mean"], settings["image_std"]

@@ -19,8 +19,7 @@ class Qwen2VL(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config, settings = checkpoint.config, checkpoint.image_settings
-        plain = DecoderConfig.of(config.text_config, config.tie_word_embeddings)
-        self.decoder = self._decoder(plain, config.text_config.rope_parameters)
+        self.decoder = self._decoder(config.text_config, config.tie_word_embeddings)
         self._qwen_tower = self._tower(config.vision_config)
         self.tower = self._qwen_tower.tower
         self._mean, self._std = settings["image_mean"], settings["image_std"]
@@ -36,11 +35,12 @@ class Qwen2VL(Family):
 
         return encode, Decoder(self.decoder, weights.under("model"), weights)
 
-    def _decoder(self, plain: DecoderConfig, rope: dict[str, Any]) -> DecoderConfig:
+    def _decoder(self, text: Any, tied: bool) -> DecoderConfig:
         """The frequencies go to time, row and column in three runs."""
-        sections = rope.get("mrope_section", (16, 24, 24))
+        plain = DecoderConfig.of(text, tied, qkv_bias=True)
+        sections = text.rope_parameters.get("mrope_section", (16, 24, 24))
         axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
-        return replace(plain, rope=replace(plain.rope, axes=axes), qkv_bias=True)
+        return replace(plain, rope=replace(plain.rope, axes=axes))
 
     def _tower(self, vision: Any) -> QwenTowerConfig:
         inner = int(vision.embed_dim * vision.mlp_ratio)
@@ -61,11 +61,12 @@ class Qwen25VL(Qwen2VL):
 
 
 class Qwen3VL(Qwen2VL):
-    def _decoder(self, plain: DecoderConfig, rope: dict[str, Any]) -> DecoderConfig:
+    def _decoder(self, text: Any, tied: bool) -> DecoderConfig:
         """The frequencies are dealt out in turn, and time takes what is left."""
-        sections = rope.get("mrope_section", (24, 20, 20))
-        axes = tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in range(plain.head_size // 2))
-        return replace(plain, rope=replace(plain.rope, axes=axes), head_norms=True)
+        plain = DecoderConfig.of(text, tied, head_norms=True)
+        sections = text.rope_parameters.get("mrope_section", (24, 20, 20))
+        axes = tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in range(len(plain.rope.axes)))
+        return replace(plain, rope=replace(plain.rope, axes=axes))
 
     def _tower(self, vision: Any) -> QwenTowerConfig:
         tower = _layers(vision, vision.hidden_size, vision.intermediate_size)

@@ -2,6 +2,8 @@
 
 import math
 import random
+from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from lensq.engine.request import (
     RequestOutput,
     TokenMask,
 )
+from lensq.engine.sampling.drafts import Drafter, Histories
 from lensq.engine.sampling.logits_processors import LogitsControls, Penalties
 from lensq.engine.sampling.sampler import SampledToken
 
@@ -41,6 +44,7 @@ class SequenceState:
         index: int = 0,
         mask: TokenMask | None = None,
         constrained: bool = False,
+        drafter: Drafter | None = None,
     ) -> None:
         """`constrained` says that labels follow the reasoning, as a mask's answer would."""
         request = sequence.request
@@ -49,7 +53,7 @@ class SequenceState:
         seed = f"{sampling.seed} {index}" if index else str(sampling.seed)
         # Drawn once per token, so the answer does not depend on chunking, preemption or retries.
         self._random = random.Random(None if sampling.seed is None else seed)
-        self.draw = self._random.random()
+        self._draws = deque([self._random.random()])  # for the next token, and any after it
         self._budget, self._vocabulary, self._mask = budget, vocabulary, mask
         self._constrained = constrained or mask is not None
         self._penalties = Penalties(sampling, sequence.token_ids) if sampling.shifts else None
@@ -60,24 +64,46 @@ class SequenceState:
         # Otherwise the text is made in one go, at the end.
         self._detokenizes_early = bool(sampling.stop or request.stream or request.prompt.thinking)
         self._told = 0, 0, 0  # how many pieces of text, logprobs and pieces of reasoning
+        self._drafter = drafter
+        self._allow_drafts()
+
+    @property
+    def draw(self) -> float:
+        return self._draws[0]
 
     def controls(self) -> LogitsControls | None:
         """A mask applies to the answer alone. Reasoning is free, but may not end the turn."""
-        reasoning, penalties = self._reasoning, self._penalties
-        if not (self._constrained or penalties):
-            return None
+        reasoning = self._reasoning
         allowed = self._mask.allowed() if self._mask and not reasoning.inside else None
-        penalized, shifts = (penalties.penalized, penalties.shifts) if penalties else (set(), {})
-        if self._constrained and reasoning.inside:
-            shifts = shifts | dict.fromkeys(self._vocabulary.end_tokens, -math.inf)
-        return LogitsControls(
-            allowed, penalized, shifts, reasoning.framing if self._constrained else ()
-        )
+        controls = _controls_of(allowed, self._penalties)
+        if not self._constrained or reasoning.over:
+            return controls
+        controls = controls or LogitsControls()
+        barred = dict.fromkeys(self._vocabulary.end_tokens if reasoning.inside else (), -math.inf)
+        return replace(controls, shifts=(controls.shifts or {}) | barred, probes=reasoning.framing)
+
+    def after_drafts(self, drafts: list[int]) -> list[tuple[float, LogitsControls | None]]:
+        """The draw and the controls for the token after each draft, as if that were accepted.
+
+        The list ends early where a draft is known to be wrong by now, or would end the answer.
+        """
+        following = list[tuple[float, LogitsControls | None]]()
+        mask, penalties = self._mask and self._mask.copy(), self._penalties
+        expected = self._drafter.guesses(len(drafts)) if self._drafter else []
+        with suppress(RequestError):  # only the copy of the mask has failed
+            for draft, guess in zip(drafts, expected, strict=False):
+                if draft != guess or (mask and mask.take(draft)):
+                    break
+                penalties = penalties and penalties.after(draft)
+                controls = _controls_of(mask.allowed() if mask else None, penalties)
+                if len(self._draws) == len(following) + 1:
+                    self._draws.append(self._random.random())
+                following.append((self._draws[len(following) + 1], controls))
+        return following
 
     @property
-    def may_go_on(self) -> bool:
-        """Whether there is room for another token after the next."""
-        return len(self._token_ids) + 1 < self._budget.tokens
+    def tokens_left(self) -> int:
+        return self._budget.tokens - len(self._token_ids)
 
     def reasons(self, choice: SampledToken) -> bool:
         """For a constrained answer: whether this step's token comes before it."""
@@ -90,7 +116,10 @@ class SequenceState:
             token_id, logprob = framing, None if logprob is None else choice.probed[framing]
         self._token_ids.append(token_id)
         self.sequence.token_ids.append(token_id)
-        self.draw = self._random.random()
+        self._draws.append(self._random.random())
+        self._draws.popleft()
+        if self._drafter:
+            self._drafter.take(token_id)
         if logprob is not None:
             self._logprobs.append(self._logprob(token_id, logprob, choice.top))
         if token_id in self._vocabulary.end_tokens and not sampling.ignore_eos:
@@ -136,12 +165,22 @@ class SequenceState:
             logprobs=self._logprobs or None,
             length_reason=cut_off_by,
             reasoning=self._reasoning.finish(),
+            prediction_tokens=self._drafter.finish() if self._drafter else None,
         )
+
+    def _allow_drafts(self) -> None:
+        """Drafts wait for a constrained answer to begin, since its controls change on the way."""
+        if self._drafter and (self._reasoning.over or not self._constrained):
+            self.sequence.propose = self._drafter.propose
 
     def _reason_with(self, token_id: int) -> bool:
         """False if the token belongs to the answer."""
         reasoning, was_inside = self._reasoning, self._reasoning.inside
-        if reasoning.over or not reasoning.take(token_id):
+        if reasoning.over:
+            return False
+        taken = reasoning.take(token_id)
+        self._allow_drafts()
+        if not taken:
             return False
         if was_inside and not (reasoning.inside or self._constrained):
             self._detokenizer.continue_from(reasoning.detokenizer)
@@ -160,6 +199,12 @@ class SequenceState:
         return Logprob(token_id, self._vocabulary.spell(token_id), value, others)
 
 
+def _controls_of(allowed: bytes | None, penalties: Penalties | None) -> LogitsControls | None:
+    if penalties:
+        return LogitsControls(allowed, penalties.penalized, penalties.shifts)
+    return LogitsControls(allowed) if allowed else None
+
+
 class RequestState:
     """A request's choices. Each is a sequence, and they share the prompt's blocks."""
 
@@ -169,16 +214,21 @@ class RequestState:
         budget: TokenBudget,
         vocabulary: Vocabulary,
         mask: TokenMask | None,
-        skips_ahead: bool,
+        histories: Histories | None,
     ) -> None:
         if unknown := [x for x, _ in request.sampling.logit_bias if not 0 <= x < vocabulary.size]:
             message = f"logit_bias names token {unknown[0]}, but the model has {vocabulary.size}"
             raise RequestError("invalid_request", message)
         self.branches: dict[Sequence, SequenceState] = {}
+        # A benchmark that fixes the length would be flattered by what a model says past its end.
+        history = histories.of(request) if histories and not request.sampling.ignore_eos else None
+        prediction = vocabulary.tokenizer.encode(request.prediction, add_special_tokens=False).ids
         for index in range(request.sampling.n):
             sequence, own = Sequence(request), mask.copy() if mask and index else mask
-            self.branches[sequence] = SequenceState(sequence, budget, vocabulary, index, own)
-        self._skips_ahead = skips_ahead and mask is not None
+            drafter = Drafter(prediction, history, budget.tokens) if history else None
+            self.branches[sequence] = SequenceState(
+                sequence, budget, vocabulary, index, own, drafter=drafter
+            )
         self._answers: dict[int, RequestOutput] = {}
         self._serial = 0
 
@@ -186,7 +236,7 @@ class RequestState:
         self, sequence: Sequence, choice: SampledToken, deltas: list[Delta]
     ) -> list[Sequence]:
         state = self.branches[sequence]
-        if answer := state.extend(choice) or (self._skips_ahead and state.skip_ahead()):
+        if answer := state.extend(choice) or (not choice.drafted and state.skip_ahead()):
             self._answers[state.index] = answer
             del self.branches[sequence]
         if sequence.request.stream and any(news := state.news()):

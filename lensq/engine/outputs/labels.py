@@ -31,7 +31,7 @@ class Walker:
     odds: float  # of the path to the node
     carries: frozenset[int]  # the labels whose likeliest spelling this is
     sampling = Sampling()
-    draw, may_go_on = 0.0, False
+    draw, tokens_left = 0.0, 1
 
     def controls(self) -> LogitsControls:
         return LogitsControls(probes=self.node.children.keys(), probe_set=self.node.ends)
@@ -56,7 +56,7 @@ class Thinker:
 
     state: SequenceState
     root: Walker
-    draw, may_go_on = 0.0, False
+    draw, tokens_left = 0.0, 1
 
     @property
     def sampling(self) -> Sampling:

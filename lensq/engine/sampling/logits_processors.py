@@ -1,9 +1,10 @@
 """What bends a row's logits before a token is chosen: penalties, a bias and a mask."""
 
+from array import array
 from collections import Counter
 from collections.abc import Collection
+from copy import copy
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
@@ -39,7 +40,10 @@ class Penalties:
 
     def __init__(self, sampling: Sampling, prompt: list[int]) -> None:
         self.shifts = dict(sampling.logit_bias)
-        self.penalized = set(prompt if sampling.repetition_penalty not in (None, 1) else ())
+        # An array goes to the device without a Python loop. A repeat in it does no harm.
+        self.penalized = array(
+            "i", set(prompt if sampling.repetition_penalty not in (None, 1) else ())
+        )
         self._sampling = sampling
         self._counts = Counter[int]()
 
@@ -49,7 +53,15 @@ class Penalties:
         if cost := self._sampling.frequency_penalty + first * self._sampling.presence_penalty:
             self.shifts[token_id] = self.shifts.get(token_id, 0) - cost
         if self.penalized:
-            self.penalized.add(token_id)
+            self.penalized.append(token_id)
+
+    def after(self, token_id: int) -> "Penalties":
+        """A copy that has counted one more token."""
+        other = copy(self)
+        other.shifts, other.penalized = self.shifts.copy(), self.penalized[:]
+        other._counts = self._counts.copy()
+        other.count(token_id)
+        return other
 
 
 def process_logits(
@@ -78,8 +90,8 @@ def indices_of(
 ) -> tuple[Tensor, Tensor]:
     """The row and the column of each of each row's tokens."""
     rows = np.arange(len(tokens)).repeat([len(own) for own in tokens])
-    indices = np.stack([rows, np.fromiter(chain.from_iterable(tokens), np.int64)])
-    placed = upload(indices, device)
+    columns = b"".join(own if isinstance(own, array) else array("i", own) for own in tokens)
+    placed = upload(np.stack([rows, np.frombuffer(columns, np.int32)], dtype=np.int32), device)
     return placed[0], placed[1]
 
 

@@ -13,6 +13,7 @@ from lensq.engine.sampling.logits_processors import LogitsControls, indices_of, 
 from lensq.kernels.transfers import Download, upload
 
 LIKELY = 256  # top-p looks at this many tokens before it sorts the whole vocabulary
+SORTED_ROWS = 64  # at a time, since sorting takes several times the memory of its input
 COLDEST = 1e-10  # lower temperatures would round to zero in float32
 
 
@@ -22,6 +23,7 @@ class SampledToken(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()
     probed: Mapping[int, float] = MappingProxyType({})  # log-probabilities of its probes
     probed_set: float = -math.inf
+    drafted: bool = False  # it confirms a draft, so the next token has been chosen too
 
 
 class SamplerOutput:
@@ -124,19 +126,31 @@ def _sample(scores: Tensor, settings: list[Sampling], draws: list[float]) -> Ten
     weights = scores.softmax(dim=-1)
     if rows := [n for n, s in enumerate(settings) if s.top_p not in (None, 1)]:
         index = upload(rows, device)
-        weights[index] = _nucleus(weights[index], top_p[index])
+        few = all(top_k.get(n, math.inf) <= LIKELY for n in rows)
+        weights[index] = _nucleus(weights[index], top_p[index], few)
     if any(s.min_p for s in settings):
         weights *= weights >= min_p * weights.amax(dim=-1, keepdim=True)
     return _draw(weights, uniform)
 
 
-def _nucleus(weights: Tensor, top_p: Tensor) -> Tensor:
-    """Keep the fewest likeliest tokens that together reach `top_p`."""
-    ranked = weights.topk(min(LIKELY, weights.shape[-1])).values
-    if (ranked.sum(dim=-1, keepdim=True) < top_p).any():
-        ranked = weights.sort(descending=True).values
+def _nucleus(weights: Tensor, top_p: Tensor, few: bool) -> Tensor:
+    """Keep the fewest likeliest tokens that together reach `top_p`.
+
+    `few` says that top-k has left at most `LIKELY`. Otherwise a GPU sorts all tokens, since asking
+    whether that is needed would make the host wait.
+    """
+    if few or weights.is_cpu:
+        ranked = weights.topk(min(LIKELY, weights.shape[-1])).values
+        if few or (ranked.sum(dim=-1, keepdim=True) >= top_p).all():
+            return weights * (weights >= _cut(ranked, top_p))
+    slices = zip(weights.split(SORTED_ROWS), top_p.split(SORTED_ROWS), strict=True)
+    cuts = [_cut(rows.sort(descending=True).values, own) for rows, own in slices]
+    return weights * (weights >= torch.cat(cuts))
+
+
+def _cut(ranked: Tensor, top_p: Tensor) -> Tensor:
     last = (ranked.cumsum(dim=-1) < top_p).sum(dim=-1, keepdim=True)
-    return weights * (weights >= ranked.gather(-1, last.clamp(max=ranked.shape[-1] - 1)))
+    return ranked.gather(-1, last.clamp(max=ranked.shape[-1] - 1))
 
 
 def _draw(weights: Tensor, uniform: Tensor) -> Tensor:

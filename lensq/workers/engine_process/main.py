@@ -147,7 +147,7 @@ class _Meter:
         self._busy += now - step_started
         if now - self._since < STATS_SECONDS:
             return []
-        idle, used = now - self._since - self._busy, 1 - scheduler.pool.free / scheduler.pool.size
+        idle, used = now - self._since - self._busy, scheduler.cache.usage
         stats = EngineStats(self._busy, idle, scheduler.preemptions - self._preemptions, used)
         self._since, self._busy, self._preemptions = now, 0, scheduler.preemptions
         return [stats]

@@ -93,7 +93,7 @@ class Scheduler:
         lengths: dict[Sequence, int] = {}
         budget, seat = self._step_tokens, 0
         admits = len(self._running) <= (1 - self._admit_share) * self._step_sequences
-        while budget and (seat < len(self._running) or (admits and self._admit())):
+        while budget and (seat < len(self._running) or (admits and self._admit(budget))):
             sequence, seat = self._running[seat], seat + 1
             start, length = sequence.computed, sequence.length
             if start == length:  # what it does next depends on a step that is still running
@@ -139,7 +139,7 @@ class Scheduler:
             self.preempt_youngest()
         self.cache.forget()
 
-    def _admit(self) -> bool:
+    def _admit(self, budget: int) -> bool:
         """Start the first waiting sequence, if there is room for all its known tokens."""
         sequence = self._waiting.peek()
         if sequence is None or len(self._running) == self._step_sequences:
@@ -147,6 +147,11 @@ class Scheduler:
         if self._running and (sequence.alone or self._running[0].alone):
             return False
         if (cached := self.cache.admit(sequence)) is None:
+            return False
+        # Where admission is grouped, a prompt that spills over would cost one more mixed step.
+        crowded = self._admit_share and budget < self._step_tokens / 2
+        if crowded and sequence.length - cached > budget:
+            self.cache.free(sequence)
             return False
         sequence.computed = cached
         if sequence.cached_tokens is None:

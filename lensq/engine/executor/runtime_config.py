@@ -16,6 +16,7 @@ QUANTIZATIONS = {
     "fp8": ("a GPU of compute capability 8.9 or more", ("bfloat16",)),
 }
 MIB = 2**20
+GPU_ADMIT_SHARE, GPU_STEP_COST = 1 / 8, 256
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class RuntimeConfig:
             pack_bytes=32 * MIB if gpu else MIB,
             capture=cuda_capture() if graphs else None,
             overlap=graphs,
-            admit_share=1 / 16 if graphs else 0,
-            step_cost=(256 if gpu else 32 // dtype.itemsize) if options.drafts else 0,
+            admit_share=GPU_ADMIT_SHARE if graphs else 0,
+            step_cost=(GPU_STEP_COST if gpu else 32 // dtype.itemsize) if options.drafts else 0,
         )
 
     @property

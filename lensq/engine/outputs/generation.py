@@ -225,7 +225,7 @@ class RequestState:
         prediction = vocabulary.tokenizer.encode(request.prediction, add_special_tokens=False).ids
         for index in range(request.sampling.n):
             sequence, own = Sequence(request), mask.copy() if mask and index else mask
-            drafter = Drafter(prediction, history, budget.tokens) if history else None
+            drafter = history.drafter(prediction, budget.tokens) if history else None
             self.branches[sequence] = SequenceState(
                 sequence, budget, vocabulary, index, own, drafter=drafter
             )

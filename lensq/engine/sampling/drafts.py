@@ -40,6 +40,11 @@ class History:
     gain: float = 0.2  # the share of their tokens that were drafts
     answers: int = 0
 
+    def drafter(self, prediction: list[int], budget: int) -> "Drafter | None":
+        self.answers += 1
+        worthwhile = prediction or self.gain > LEAST_GAIN or self.answers % PROBE_EVERY == 0
+        return Drafter(prediction, self, budget) if worthwhile else None
+
     def score(self, source: int, matched: int, right: bool) -> None:
         rates, index = self.rates[source], min(matched, _LONGEST) - 1
         self.scored[source, index] += 1
@@ -68,8 +73,6 @@ class Drafter:
     def __init__(self, prediction: list[int], history: History, budget: int) -> None:
         self._history, self._budget = history, budget
         self._texts = ["".join(map(chr, prediction)), "", history.text]
-        probes, history.answers = history.answers % PROBE_EVERY == 0, history.answers + 1
-        self._active = bool(prediction) or probes or history.gain > LEAST_GAIN
         # The next token is guessed to be this one of this source, after a match of this length.
         self._source, self._at, self._matched = (PREDICTION if prediction else OTHERS), 0, 2
         self._resume = 0  # in the prediction, after the last long match
@@ -77,7 +80,7 @@ class Drafter:
 
     def propose(self, ahead: int, least_chance: float) -> list[int]:
         """Drafts to follow `ahead` tokens that are not known yet, and are guessed likewise."""
-        if not (self._active and self._matched):
+        if not self._matched:
             return []
         rates, known = self._history.rates[self._source], len(self._texts[OWN])
         most = min(ahead + MOST_DRAFTS, self._budget - known - 1)
@@ -100,8 +103,6 @@ class Drafter:
     def take(self, token_id: int) -> None:
         token, texts = chr(token_id), self._texts
         texts[OWN] += token
-        if not self._active:
-            return
         if self._matched and (guess := texts[self._source][self._at : self._at + 1]):
             self._history.score(self._source, self._matched, guess == token)
             if guess == token:
@@ -114,7 +115,7 @@ class Drafter:
         """If there is a prediction: how many of its tokens the answer followed, and the rest."""
         history, (prediction, own, _) = self._history, self._texts
         history.text = (own + history.text)[:HISTORY_TOKENS]
-        if self._active and own:
+        if own:
             history.gain += (self._drafts_accepted / len(own) - history.gain) / 4
         followed = min(self._predicted, len(prediction))
         return (followed, len(prediction) - followed) if prediction else None

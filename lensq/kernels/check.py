@@ -174,8 +174,10 @@ class Cases:
         width, inner = width or self._shapes.width, min(self._shapes.inner, 1024)
         x, bias = self._draw(self._tokens, width), self._draw(inner)
         weight = self._draw(inner, width) * width**-0.5
-        forms = [(None, None), (bias, None), *((bias, name) for name in ACTIVATIONS)]
-        return lambda kernels: [getattr(kernels, operation)(weight, *form)(x) for form in forms]
+        forms = [(weight, None, None), *((weight, bias, name) for name in (None, *ACTIVATIONS))]
+        # Most checkpoints are stored in bfloat16, and a kernel may pack such a weight apart.
+        forms.append((weight.bfloat16().to(self._dtype), bias, None))
+        return lambda kernels: [getattr(kernels, operation)(*form)(x) for form in forms]
 
     def _add_norm(self, operation: str, width: int, parameters: int) -> Case:
         residual = self._draw(self._tokens, width).float() * 3 + 1

@@ -92,6 +92,20 @@ def test_work_side_by_side_gives_what_it_gives_in_turn_and_leaves_the_threads_as
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("tokens", [1, 7, 70])
+def test_a_float32_weight_is_halved_only_where_that_changes_no_bit(tokens):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(2, 70, 300, generator=generator)
+    exact = weight.bfloat16().float()
+    nearly = exact.clone()
+    nearly[-1, -1] = nearly[-1, -1].nextafter(torch.tensor(9.0))
+    (look_up, halved), (look_up_whole, whole) = map(CpuKernels().tied_linear, (exact, nearly))
+    assert 2 * halved._panels.nbytes == whole._panels.nbytes
+    assert halved(x[:tokens])[:, :-1].equal(whole(x[:tokens])[:, :-1])
+    assert look_up(torch.arange(70)).equal(exact)
+    assert look_up_whole(torch.arange(70)).equal(nearly)
+
+
 def test_an_outlier_costs_int8_little_in_the_other_channels():
     generator = torch.Generator().manual_seed(0)
     x, weight = torch.randn(2, 64, 256, generator=generator)

@@ -57,7 +57,8 @@ class CpuKernels(Kernels):
     def tower_linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
-        if _suits_panels(weight) and simd.HAS_INT8 and weight.shape[1] % LANES == 0:
+        halves = weight.dtype == torch.bfloat16 and _suits_panels(weight)
+        if halves and simd.HAS_INT8 and weight.shape[1] % LANES == 0:
             return linears.Int16Strips(weight, bias, activation, self._scratch)
         return self.linear(weight, bias, activation)
 
@@ -208,9 +209,9 @@ class CpuKernels(Kernels):
 
 
 def _suits_panels(weight: Tensor) -> bool:
-    """oneDNN costs more for each call, but only it has Intel's matrix unit, and every chip."""
+    """oneDNN costs more for each call, but it has Intel's matrix unit and emulates bfloat16."""
     ours = simd.HAS_BFLOAT16 and not simd.HAS_TILES and weight.dtype == torch.bfloat16
-    return ours and weight.shape[1] % 2 == 0
+    return weight.dtype == torch.float32 or (ours and weight.shape[1] % 2 == 0)
 
 
 def _covers(x: Tensor, multiple: int) -> bool:

@@ -73,7 +73,7 @@ class _Cache(FunctionCache):
     """Numba watches only a function's own file, but a kernel holds code from the others too."""
 
     _files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    _sources = hashlib.sha256(b"".join(x.read_bytes() for x in _files if x.parent.name != "gpu"))
+    _sources = hashlib.sha256(b"".join(x.read_bytes() for x in _files if x.parent.name != "triton"))
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         return signature, codegen.magic_tuple(), self._sources.hexdigest()

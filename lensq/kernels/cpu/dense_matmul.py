@@ -1,4 +1,4 @@
-"""The matmul with a weight that is packed in panels of `WIDE` outputs, in bfloat16 or int8."""
+"""The matmul with a weight that is packed in panels of `WIDE` outputs."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from lensq.kernels.cpu.microkernels import ROWS, multiply
 from lensq.kernels.cpu.rowwise import LOG2_E
 from lensq.kernels.cpu.simd import WIDE
 from lensq.kernels.cpu.vectors import (
+    EXACT,
     ROUGH,
     add_product,
     address,
@@ -69,15 +70,19 @@ def matmul(
                 y = (y - load(scales[2], (column,), WIDE)) * load(scales[1], (column,), WIDE)
                 y = y * scales[0][first + row]
             y = y + load(bias, (column,), WIDE)
-            store(out, (first + row, column), activate(y, linear, cubic, WIDE))
+            if out.itemsize == 4:
+                y = activate(y, linear, cubic, WIDE, EXACT)
+            else:
+                y = activate(y, linear, cubic, WIDE, ROUGH)
+            store(out, (first + row, column), y)
         task = following
 
 
 @inlined
-def activate(y: Any, linear: float, cubic: float, lanes: int) -> Any:
+def activate(y: Any, linear: float, cubic: float, lanes: int, degree: int) -> Any:
     if linear:
         slope = add_product(splat(-LOG2_E * linear, lanes), y * (-LOG2_E * cubic), y)
-        y = y / (exp2(y * slope, ROUGH) + 1.0)
+        y = y / (exp2(y * slope, degree) + 1.0)
     return y
 
 

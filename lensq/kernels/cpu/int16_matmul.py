@@ -22,6 +22,7 @@ from lensq.kernels.cpu.dense_matmul import BLOCK_WORDS, activate
 from lensq.kernels.cpu.microkernels import extent, locator
 from lensq.kernels.cpu.simd import F32, LANES, LINE
 from lensq.kernels.cpu.vectors import (
+    ROUGH,
     add_lanes,
     add_product,
     address,
@@ -131,7 +132,7 @@ def matmul(
                 ahead += pace * len(right)
                 for n in range(min(ROWS, tokens - row) if last else 0):
                     y = load(tile, (n, 0), COLUMNS) + load(bias, (column,), COLUMNS)
-                    store(out, (row + n, column), activate(y, linear, cubic, COLUMNS))
+                    store(out, (row + n, column), activate(y, linear, cubic, COLUMNS, ROUGH))
         task = following
 
 

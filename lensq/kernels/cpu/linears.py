@@ -87,23 +87,34 @@ class Int16Strips(Packed):
 
 
 class Panels(Packed):
-    """The matmul in bfloat16, from a weight that can be read back. Inputs are even in number."""
+    """The matmul from a weight that can be read back. In bfloat16, inputs are even in number.
+
+    A float32 weight that came from bfloat16 is stored so. That is exact, and half as large.
+    """
 
     def look_up(self, outputs: Tensor) -> Tensor:
-        """Those rows of a bfloat16 weight, read back from the panels."""
+        """Those rows of the weight, read back from the panels."""
         panels, lanes = np.divmod(outputs.numpy(), WIDE)
         rows = np.ascontiguousarray(self._panels[panels, :, lanes])
-        return torch.from_numpy(rows).view(torch.bfloat16)
+        stored = torch.float32 if rows.dtype == np.float32 else torch.bfloat16
+        return torch.from_numpy(rows).view(stored).to(self._dtype)
 
     def _pack(self, weight: Tensor) -> None:
-        self._pack_words(words(weight))
+        self._dtype = weight.dtype
+        rows = words(weight)
+        if (
+            rows.dtype == np.float32
+            and not np.bitwise_or.reduce(rows.view(np.uint32), None) % 2**16
+        ):
+            rows = rows.view(np.uint16)[:, 1::2]
+        self._pack_words(rows)
 
     def _multiply(self, x: Tensor, out: Array) -> None:
         self._multiply_words(words(x), None, out)
 
     def _pack_words(self, rows: Array) -> None:
-        shape = (len(rows) // WIDE, rows.shape[1], WIDE)
-        self._panels = self._scratch.slabs.empty(shape, torch.int32).numpy().view(rows.dtype)
+        shape = (len(rows) // WIDE, rows.shape[1], WIDE * rows.itemsize)
+        self._panels = self._scratch.slabs.empty(shape, torch.uint8).numpy().view(rows.dtype)
         dense_matmul.pack(self._scratch.threads, rows, self._panels)
 
     def _multiply_words(self, x: Array, scales: tuple[Array, ...] | None, out: Array) -> None:
@@ -141,9 +152,7 @@ def onednn_packs(dtype: torch.dtype) -> bool:
     operators = torch.ops.mkldnn
     if not torch.backends.mkldnn.is_available() or not hasattr(operators, "_linear_pointwise"):
         return False
-    return dtype == torch.float32 or (
-        dtype == torch.bfloat16 and bool(operators._is_mkldnn_bf16_supported())
-    )
+    return dtype == torch.bfloat16 and bool(operators._is_mkldnn_bf16_supported())
 
 
 def onednn_linear(weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Linear:

@@ -1,7 +1,8 @@
 """The register-sized matmuls that the other kernels are built from.
 
 Operands are 32-bit words, which the chip multiplies in one instruction: a float32, an int32 of two
-bfloat16, or a uint32 of four bytes (unsigned on the left, signed on the right).
+bfloat16, or a uint32 of four bytes (unsigned on the left, signed on the right). Beside float32, the
+right operand may also be bfloat16 as uint16, which is widened as it is loaded.
 """
 
 from collections.abc import Callable
@@ -30,7 +31,7 @@ def multiply(left: Array, right: Array, out: Array, add: bool, ahead: int | None
     Meanwhile as many bytes as `right` has are fetched from the address `ahead`, if there is time.
     """
     rows = len(left)
-    step = min(LINE, 4 * WIDE // max(1, rows // ROWS) + 1)
+    step = min(LINE, right.itemsize * WIDE // max(1, rows // ROWS) + 1)
     row = 0
     while rows - row >= ROWS and rows - row != 8:
         _multiply_rows(left, right, out, add, ahead, step, row, ROWS)
@@ -63,6 +64,8 @@ def _multiply_rows(
                 offset = builder.mul(builder.add(fetched, loop.index), stride)
                 simd.prefetch(builder, builder.add(address, offset))
             lanes = [builder.load(rights(LANES, loop.index, at), align=4) for at in columns]
+            if right.dtype == types.uint16:
+                lanes = [simd.widen(builder, part) for part in lanes]
             for row, row_sums in zip(own, sums, strict=True):
                 word = builder.load(lefts(1, row, loop.index), align=4)
                 word = simd.shuffle(builder, word, word, [0] * LANES)

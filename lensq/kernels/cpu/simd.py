@@ -87,6 +87,11 @@ def low_halves(builder: Any, words: Any) -> Any:
     return _as(builder, builder.shl(words, fill(words, 16)), F32)
 
 
+def widen(builder: Any, halves: Any) -> Any:
+    """From bfloat16 to float32."""
+    return low_halves(builder, builder.zext(halves, ir.VectorType(I32, halves.type.count)))
+
+
 def to_bfloat16(builder: Any, values: Any) -> Any:
     lanes = values.type.count
     if HAS_BFLOAT16:

@@ -45,9 +45,7 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = builder.load(_pointer(context, builder, signature, arguments, vector), align=1)
-        if array.dtype == types.uint16:
-            return simd.low_halves(builder, builder.zext(values, ir.VectorType(I32, vector.lanes)))
-        return values
+        return simd.widen(builder, values) if array.dtype == types.uint16 else values
 
     return vector(array, index, lanes), emit
 

@@ -18,13 +18,14 @@ from lensq.kernels.reference import Kernels
 
 @dataclass(frozen=True)
 class Chip:
-    flops: float  # of a large matmul in the device's default dtype
+    flops: float  # of a large matmul
     bandwidth: float  # bytes read and written by a large copy, each second
+    itemsize: int = 2  # bytes, of the dtype of that matmul and of the KV cache
 
 
-def measure_chip(device: str) -> Chip:
+def measure_chip(device: str, dtype: str = "auto") -> Chip:
     """The matmul is torch's or lensq's, whichever is faster."""
-    runtime = RuntimeConfig.choose(EngineOptions(device))
+    runtime = RuntimeConfig.choose(EngineOptions(device, dtype))
     side = 8192 if runtime.device.type == "cuda" else 1536
     a, b = torch.randn(2, side, side, device=runtime.device, dtype=runtime.dtype)
     source, target = torch.ones(2, 32 * side**2, device=runtime.device, dtype=torch.uint8)
@@ -32,6 +33,7 @@ def measure_chip(device: str) -> Chip:
     return Chip(
         flops=2 * side**3 / min(best_seconds(partial(matmul, a)) for matmul in matmuls),
         bandwidth=2 * source.nbytes / best_seconds(lambda: target.copy_(source)),
+        itemsize=runtime.dtype.itemsize,
     )
 
 
@@ -59,7 +61,7 @@ def least_seconds(family: Family, prompts: list[Prompt], answer: float, chip: Ch
         flops += layers * ((end - shared) * per_token + attention)
         flops += answer * 2 * decoder.width * decoder.vocabulary
         read += (answer - 1) * (end - shared - answer / 2) * layers * 2 * keys
-    seconds: float = max(flops / chip.flops, read * torch.bfloat16.itemsize / chip.bandwidth)
+    seconds: float = max(flops / chip.flops, read * chip.itemsize / chip.bandwidth)
     return seconds / len(prompts)
 
 

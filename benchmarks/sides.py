@@ -70,9 +70,10 @@ class Side:
 
 
 @contextmanager
-def bare_engine(model: str, dtype: str, quantize: str | None) -> Iterator[Timer]:
+def in_a_process(start: Callable[..., Timer], *choice: str | None) -> Iterator[Timer]:
+    """`start` runs once there. It imports what it needs itself, so that is on the clock."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        yield lambda jobs: pool.submit(_time_engine, (model, dtype, quantize), jobs).result()
+        yield lambda jobs: pool.submit(_time, start, choice, jobs).result()
 
 
 @contextmanager
@@ -111,13 +112,23 @@ def _answers(api: httpx2.Client) -> bool:
     return False
 
 
-def _time_engine(choice: tuple[str, str, str | None], jobs: list[Job]) -> Timing:
-    return _engine_timer(*choice)(jobs)
+def _time(start: Callable[..., Timer], choice: tuple[str | None, ...], jobs: list[Job]) -> Timing:
+    return start(*choice)(jobs)
 
 
 @cache
-def _engine_timer(model: str, dtype: str, quantize: str | None) -> Timer:
-    """Runs in the engine's process. It imports what it needs there, on the clock."""
+def bare_transformers(model: str, dtype: str) -> Timer:
+    from benchmarks.peer import Peer
+    from benchmarks.timing import time_transformers
+    from lensq.engine.executor.runtime_config import RuntimeConfig
+    from lensq.engine.options import EngineOptions
+
+    runtime = RuntimeConfig.choose(EngineOptions(dtype=dtype, kernels="reference"))
+    return partial(time_transformers, Peer(model, runtime.dtype, str(runtime.device)))
+
+
+@cache
+def bare_engine(model: str, dtype: str, quantize: str | None) -> Timer:
     from benchmarks.timing import start_engine, time_engine
     from lensq.engine.checkpoint import Checkpoint
     from lensq.grammar.masks import Grammars

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import batched
 from typing import Any
 
 from benchmarks.peer import Peer
@@ -22,25 +24,27 @@ def start_engine(checkpoint: Checkpoint, **options: Any) -> tuple[Engine, InputP
 
 
 def time_peer(peer: Peer, workload: Workload, jpegs: list[bytes]) -> Timing:
-    seconds, prompt_tokens, answer_tokens = 0.0, 0, 0
-    for first in range(0, len(jpegs), PEER_BATCH):
-        inputs = peer.inputs([workload.conversation(x) for x in jpegs[first : first + PEER_BATCH]])
+    return time_transformers(peer, workload.draw(iter(jpegs), len(jpegs)))
+
+
+def time_transformers(peer: Peer, jobs: list[Job]) -> Timing:
+    """A batch runs until its longest answer ends, so jobs are batched by length."""
+    seconds, prompt_tokens = 0.0, 0
+    for batch in batched(sorted(jobs, key=lambda job: job.tokens), PEER_BATCH):
+        inputs = peer.inputs([job.conversation() for job in batch])
         started = time.perf_counter()
-        sequences = peer.generate(inputs, workload.tokens).sequences.cpu()
+        peer.generate(inputs, batch[-1].tokens).sequences.cpu()
         seconds += time.perf_counter() - started
         prompt_tokens += int(inputs["attention_mask"].sum())
-        answer_tokens += sequences.numel() - inputs["input_ids"].numel()
-    return Timing(len(jpegs), seconds, prompt_tokens, answer_tokens)
+    return Timing(len(jobs), seconds, prompt_tokens, sum(job.tokens for job in jobs))
 
 
 def time_engine(
     engine: Engine, input_processor: InputProcessor, jobs: list[Job], masks: Masks = lambda _: None
 ) -> Timing:
-    workload, prompts = (
-        jobs[0].workload,
-        [input_processor.build(job.conversation()) for job in jobs],
-    )
-    sampling = Sampling(max_tokens=workload.tokens, ignore_eos=not workload.schema)
+    prompts = [input_processor.build(job.conversation()) for job in jobs]
+    shared = Sampling(ignore_eos=jobs[0].workload.ignore_eos, stop_on_repetition=False)
+    sampling = [replace(shared, max_tokens=job.tokens) for job in jobs]
     started = time.perf_counter()
     answers = answer_all(engine, prompts, sampling, masks)
     return Timing(
@@ -52,10 +56,14 @@ def time_engine(
 
 
 def answer_all(
-    engine: Engine, prompts: list[Prompt], sampling: Sampling, masks: Masks = lambda _: None
+    engine: Engine,
+    prompts: list[Prompt],
+    sampling: Sampling | list[Sampling],
+    masks: Masks = lambda _: None,
 ) -> list[RequestOutput]:
     for n, prompt in enumerate(prompts):
-        engine.add(Request(str(n), prompt, sampling), masks(n))
+        own = sampling[n] if isinstance(sampling, list) else sampling
+        engine.add(Request(str(n), prompt, own), masks(n))
     answers = []
     while engine.busy:
         for outcome in engine.step():

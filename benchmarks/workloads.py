@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -14,6 +15,7 @@ from PIL import Image
 from lensq.engine.request import ImageDetail, ImagePart, Message
 
 PHOTO_SIZE = (4032, 3024)
+PAGE_DPI = 200
 ASPECTS = ("sharpness", "exposure", "colour", "framing", "noise", "contrast", "subject", "depth")
 RUBRIC = " ".join(
     f"For {aspect}, give {points} points if it is {word} across the whole of the picture."
@@ -53,21 +55,40 @@ SCHEMA = {
 @dataclass(frozen=True)
 class Workload:
     jobs: int  # in a round
-    tokens: int = 64  # in every answer; or with a schema, at most
+    tokens: int = 64  # in an answer on average; or where the model ends it, at most
     detail: ImageDetail = "low"
     instruction: str = ""  # before the image
     questions: tuple[str, ...] = ("Describe this image in detail.",)
     schema: dict[str, Any] | None = None
-    photos: bool = False  # of 12 megapixels
+    size: tuple[int, int] | None = None  # of each image, if not its source's
+    pages: bool = False  # the images are a PDF's
+    spread: float = 0.5  # how far the lengths reach to each side of `tokens`, as a share of it
+
+    @property
+    def ignore_eos(self) -> bool:
+        return not (self.schema or self.pages)
 
     def conversation(self, jpeg: bytes) -> list[Message]:
-        return Job(self, jpeg, self.questions[0]).conversation()
+        return Job(self, jpeg, self.questions[0], self.tokens).conversation()
+
+    def images(self, sources: list[Image.Image], pdf: Path | None) -> Iterator[bytes]:
+        if self.pages and pdf:
+            return _pages(pdf)
+        sources = [source.resize(self.size or source.size) for source in sources]
+        return distinct_jpegs([*map(_with_grain, sources)] if self.size == PHOTO_SIZE else sources)
 
     def draw(self, jpegs: Iterator[bytes], jobs: int, edition: int = 0) -> list["Job"]:
         """Question by question through new images. Each edition's instruction is new too."""
         own = replace(self, instruction=self.instruction and f"{edition}. {self.instruction}")
         files = list(islice(jpegs, -(-jobs // len(self.questions))))
-        return [Job(own, jpeg, question) for question in self.questions for jpeg in files][:jobs]
+        asked = [(jpeg, question) for question in self.questions for jpeg in files]
+        return [Job(own, *x, n) for x, n in zip(asked, self._lengths(jobs, edition), strict=False)]
+
+    def _lengths(self, jobs: int, seed: int) -> list[int]:
+        """Evenly spaced and shuffled, so their mean is exactly `tokens`."""
+        step = self.ignore_eos * self.spread * self.tokens / max(1, jobs - 1)
+        lengths = [self.tokens + round(step * n) for n in range(1 - jobs, jobs, 2)]
+        return random.Random(seed).sample(lengths, jobs)
 
 
 WORKLOADS = {
@@ -76,7 +97,11 @@ WORKLOADS = {
     "rubric": Workload(32, 8, instruction=RUBRIC, questions=("The total is:",)),
     "questions": Workload(128, 16, questions=QUESTIONS),
     "extract": Workload(32, 600, questions=("Describe this image as JSON.",), schema=SCHEMA),
-    "photos": Workload(24, 16, photos=True),
+    "photos": Workload(24, 16, size=PHOTO_SIZE),
+    "qwen-caption": Workload(24, detail="auto", size=(640, 480)),
+    "qwen-questions": Workload(32, 16, "auto", questions=QUESTIONS, size=(640, 480)),
+    "qwen-long": Workload(6, 275, "auto", size=(832, 1088), spread=75 / 275),
+    "pages": Workload(8, 3000, "auto", questions=("Convert this page to docling.",), pages=True),
 }
 
 
@@ -85,6 +110,7 @@ class Job:
     workload: Workload
     jpeg: bytes
     question: str
+    tokens: int
 
     def conversation(self) -> list[Message]:
         image = ImagePart(Image.open(io.BytesIO(self.jpeg)).convert("RGB"), self.workload.detail)
@@ -105,8 +131,10 @@ class Job:
             "model": model,
             "messages": [{"role": "user", "content": content}],
             "temperature": 0,
-            "max_tokens": own.tokens,
-            **({"response_format": shape} if own.schema else {"ignore_eos": True}),
+            "max_tokens": self.tokens,
+            "ignore_eos": own.ignore_eos,
+            **({"response_format": shape} if own.schema else {}),
+            **({"stop_on_repetition": False} if own.pages else {}),  # as on every other side
         }
 
 
@@ -123,16 +151,26 @@ class Timing:
 
 
 def require_same_tokens(timings: list[Timing], answers: bool = True) -> None:
-    """Under a schema each side's grammar spaces an answer its own way, so `answers` may differ."""
+    """`answers` may differ where the model ends them: each side has its grammar and rounding."""
     per_job = {(x.prompt_tokens / x.jobs, answers * x.answer_tokens / x.jobs) for x in timings}
     if len(per_job) > 1:
         raise SystemExit(f"the sides saw different numbers of tokens: {timings}")
 
 
-def as_photo(source: Image.Image) -> Image.Image:
-    """Enlarged, and with a sensor's grain, which is much of what a JPEG decoder works on."""
+def _with_grain(photo: Image.Image) -> Image.Image:
+    """A sensor's grain is much of what a JPEG decoder works on."""
     grain = Image.frombytes("L", PHOTO_SIZE, random.Random(0).randbytes(math.prod(PHOTO_SIZE)))
-    return Image.blend(source.resize(PHOTO_SIZE), grain.convert("RGB"), 0.08)
+    return Image.blend(photo, grain.convert("RGB"), 0.08)
+
+
+def _pages(pdf: Path) -> Iterator[bytes]:
+    """Each page once, in a seeded order, so that a round is not all front matter."""
+    import pypdfium2
+
+    document = pypdfium2.PdfDocument(pdf)
+    for n in random.Random(0).sample(range(len(document)), len(document)):
+        yield _jpeg(document[n].render(scale=PAGE_DPI / 72).to_pil().convert("RGB"))
+    raise SystemExit(f"{pdf} has only {len(document)} pages, and every job needs a new one")
 
 
 def distinct_jpegs(sources: list[Image.Image]) -> Iterator[bytes]:
@@ -144,6 +182,9 @@ def distinct_jpegs(sources: list[Image.Image]) -> Iterator[bytes]:
         width, height = source.size
         box = (left * width, top * height, (1 - right) * width, (1 - bottom) * height)
         tint = Image.frombytes("RGB", (8, 8), chance.randbytes(192)).resize(source.size)
-        file = io.BytesIO()
-        Image.blend(source.resize(source.size, box=box), tint, 0.06).save(file, "JPEG", quality=90)
-        yield file.getvalue()
+        yield _jpeg(Image.blend(source.resize(source.size, box=box), tint, 0.06))
+
+
+def _jpeg(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()

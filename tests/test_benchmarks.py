@@ -57,6 +57,7 @@ def test_the_throughput_command_prints_every_side(tiny, tmp_path, monkeypatch, c
     port, workloads = free_port(), ["questions", "extract"]
     command = f"{sys.executable} -m lensq up --model {tiny} --port {port} --data-dir {tmp_path}"
     options = ["--model", tiny, "--workloads", *workloads, "--jobs", "2", "--rounds", "1"]
+    options += ["--alone", "1"]
     options += ["--sides", "engine", "batch", "--dtype", "float32"]
     options += ["--peer", f"http://127.0.0.1:{port}/v1", "--peer-command", command]
     monkeypatch.setattr(sys, "argv", ["throughput", *options])

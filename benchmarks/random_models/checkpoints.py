@@ -39,16 +39,16 @@ class RandomCheckpoint(Checkpoint):
         shapes = shapes_of(self._spec.config, published_names)
         return {name: partial(self._draw, name, shape) for name, shape in shapes.items()}
 
-    def save(self, published_names: bool = True) -> str:
-        """Write the weights too, in shards. Returns the folder, which is then a model."""
-        tensors = self.tensors(published_names)
+    def save(self, published_names: bool = True, folder: Path | None = None) -> str:
+        """Write the weights, in shards. Returns the folder, which is then a model."""
+        tensors, folder = self.tensors(published_names), folder or self.folder
         places = {name: f"model-{n % SHARDS}.safetensors" for n, name in enumerate(tensors)}
         for shard in set(places.values()):
             own = {name: read().cpu() for name, read in tensors.items() if places[name] == shard}
-            save_file(own, self.folder / shard, {"format": "pt"})
+            save_file(own, folder / shard, {"format": "pt"})
         index = {"metadata": {}, "weight_map": places}
-        (self.folder / "model.safetensors.index.json").write_text(json.dumps(index))
-        return str(self.folder)
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return str(folder)
 
     def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Every layer keeps its input's scale, so a wrong image, position or bias shows."""

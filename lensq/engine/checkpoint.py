@@ -68,6 +68,11 @@ class Checkpoint:
         """config.json with its class's defaults filled in."""
         return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
+    def require(self, part: str, found: object, supported: object) -> None:
+        """Refuse a variant of an architecture."""
+        if found != supported:
+            raise ModelError(f"{self.name} has the {part} {found}; lensq supports {supported}")
+
     def config_as(self, kind: Any) -> Any:
         """For architectures that transformers lacks: config.json as that of their decoder."""
         stored = self.read("config.json")

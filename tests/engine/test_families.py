@@ -161,6 +161,15 @@ def test_sizes_that_llavas_config_leaves_to_the_class_defaults_are_filled_in(fol
     assert family_of(sparse).decoder == family_of(published("LLaVA-1.5-7B", folder)).decoder
 
 
+def test_minicpm_cuts_images_to_its_towers_patches_if_the_config_leaves_their_size_out(tmp_path):
+    spec = TINY["minicpm"]
+    vision = {name: x for name, x in spec.config["vision_config"].items() if name != "patch_size"}
+    sparse = replace(spec, config=spec.config | {"vision_config": vision})
+    family = family_of(RandomCheckpoint(tmp_path, sparse))
+    [crop] = family.image_processor.preprocess(ImagePart(Image.new("RGB", (90, 50)), "low")).crops
+    assert [side % family.tower.patch for side in crop.pixels.shape[:2]] == [0, 0]
+
+
 @each_family
 def test_the_tiny_models_notice_a_mirrored_image_and_shifted_positions(models, name):
     driver = driver_for(models(name))
@@ -383,6 +392,11 @@ AWQ = TINY["awq"].config["quantization_config"]
             "linear RoPE",
         ),
         ("phi", {"sliding_window": 100}, "sliding window"),
+        (
+            "qwen2",
+            {"vision_config": TINY["qwen2"].config["vision_config"] | {"spatial_merge_size": 4}},
+            "spatial merge size 4; lensq supports 2",
+        ),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name_before_any_weight_is_read(

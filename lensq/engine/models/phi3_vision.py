@@ -15,7 +15,6 @@ from lensq.engine.layers.vision.tower_layer import TowerConfig
 from lensq.engine.layers.vision.towers import ClipTower
 from lensq.engine.layers.weights import Weights
 from lensq.engine.models.family import Encoder, Family
-from lensq.engine.request import ModelError
 
 CLIP_L = TowerConfig(1024, 4096, 24, 16, patch=14, activation="quick_gelu", eps=1e-5, side=24)
 
@@ -24,10 +23,7 @@ class Phi3Vision(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config, settings = self.image_processor.text_config, checkpoint.image_settings
-        if (order := config.embd_layer.get("hd_transform_order")) != "sub_glb":
-            raise ModelError(
-                f"{checkpoint.name} has the tile order {order}; lensq supports sub_glb"
-            )
+        checkpoint.require("tile order", config.embd_layer.get("hd_transform_order"), "sub_glb")
         decoder = DecoderConfig.of(config, config.tie_word_embeddings)
         self.decoder = replace(decoder, stored_joined=True)
         width = config.img_processor["image_dim_out"]
@@ -35,18 +31,14 @@ class Phi3Vision(Family):
         self._mean, self._std = settings["image_mean"], settings["image_std"]
 
     def load(self, weights: Weights) -> tuple[Encoder, Decoder]:
-        own, normalise = (
-            weights.under("model.vision_embed_tokens"),
-            Normaliser(weights, self._mean, self._std),
-        )
+        normalise = Normaliser(weights, self._mean, self._std)
+        own = weights.under("model.vision_embed_tokens")
         own.skip("wte.")
         clip = own.under("img_processor.vision_model")
         tower = ClipTower(self._tower_in(clip), clip)
         joined, width = 4 * self.tower.width, self.decoder.width
-        row_end, divider = (
-            own.take("sub_GN", 1, 1, 1, joined)[0],
-            own.take("glb_GN", 1, 1, joined)[0],
-        )
+        row_end = own.take("sub_GN", 1, 1, 1, joined)[0]
+        divider = own.take("glb_GN", 1, 1, joined)[0]
         first = own.linear({"img_projection.0": width}, joined, True, "gelu")
         second = own.linear({"img_projection.2": width}, width, True)
 

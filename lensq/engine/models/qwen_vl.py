@@ -19,6 +19,7 @@ class Qwen2VL(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config, settings = checkpoint.config, checkpoint.image_settings
+        checkpoint.require("spatial merge size", config.vision_config.spatial_merge_size, MERGE)
         plain = DecoderConfig.of(config.text_config, config.tie_word_embeddings)
         self.decoder = self._decoder(plain, config.text_config.rope_parameters)
         self._qwen_tower = self._tower(config.vision_config)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -17,6 +17,10 @@ class Crop:
     pixels: Pixels
     length: int
     columns: int | None = None  # of its grid of tokens, where positions follow that grid
+
+    @classmethod
+    def blank(cls, width: int, height: int, length: int, columns: int | None = None) -> Self:
+        return cls(np.zeros((height, width, 3), np.uint8), length, columns)
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,6 @@ class ImageProcessor(ABC):
     @abstractmethod
     def largest_crop(self) -> Crop:
         """A blank crop that costs the encoder as much memory as any."""
-
-
-def blank(width: int, height: int) -> Pixels:
-    return np.zeros((height, width, 3), np.uint8)
 
 
 def cut(image: Image.Image, columns: int, rows: int) -> list[list[Pixels]]:

@@ -4,15 +4,9 @@ import numpy as np
 from PIL import Image
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs.images.base import (
-    Crop,
-    ImageProcessor,
-    ProcessedImage,
-    blank,
-    require_ratio,
-)
+from lensq.engine.inputs.images.base import Crop, ImageProcessor, ProcessedImage, require_ratio
 from lensq.engine.inputs.resizing import resize
-from lensq.engine.request import ImagePart, ModelError
+from lensq.engine.request import ImagePart
 
 MAX_RATIO = 200  # the whole image is scaled before it is cropped, which for a strip takes gigabytes
 
@@ -23,21 +17,6 @@ class Processor(ImageProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, settings = checkpoint.config, checkpoint.image_settings
         self._size: int = config.vision_config.image_size
-        size = settings["size"]
-        for part, found, supported in [
-            ("tower", config.vision_config.model_type, "clip_vision_model"),
-            ("decoder", config.text_config.model_type, "llama"),
-            ("projector", config.projector_hidden_act, "gelu"),
-            ("features", config.vision_feature_select_strategy, "default"),
-            ("feature layer", config.vision_feature_layer, -2),
-            ("image size", size["shortest_edge"] if isinstance(size, dict) else size, self._size),
-            ("centre crop", settings.get("do_center_crop", True), True),
-            ("padding", bool(settings.get("do_pad")), False),
-        ]:
-            if found != supported:
-                raise ModelError(
-                    f"{checkpoint.name} has the {part} {found}; lensq supports {supported}"
-                )
         self.text_config = config.text_config
         self._length = (self._size // config.vision_config.patch_size) ** 2
         self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
@@ -52,4 +31,4 @@ class Processor(ImageProcessor):
         return ProcessedImage(self.placeholder, [Crop(pixels, self._length)])
 
     def largest_crop(self) -> Crop:
-        return Crop(blank(self._size, self._size), self._length)
+        return Crop.blank(self._size, self._size, self._length)

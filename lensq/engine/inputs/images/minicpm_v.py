@@ -1,20 +1,14 @@
 """MiniCPM-Llama3-V 2.5 sees an overview, and then slices."""
 
 import math
+from typing import cast
 
 import numpy as np
 from PIL import Image
-from transformers import LlamaConfig
+from transformers import Idefics2VisionConfig, LlamaConfig
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs.images.base import (
-    Crop,
-    ImageProcessor,
-    ProcessedImage,
-    blank,
-    cut,
-    require_ratio,
-)
+from lensq.engine.inputs.images.base import Crop, ImageProcessor, ProcessedImage, cut, require_ratio
 from lensq.engine.inputs.resizing import resize
 from lensq.engine.request import ImagePart, ModelError
 
@@ -32,7 +26,7 @@ class Processor(ImageProcessor):
         if (version := str(stored.get("version"))) != "2.5":
             raise ModelError(f"{checkpoint.name} is MiniCPM-V {version}; lensq supports 2.5")
         self.text_config, settings = checkpoint.config_as(LlamaConfig), checkpoint.image_settings
-        self._patch: int = stored["vision_config"]["patch_size"]
+        self._patch = cast(int, Idefics2VisionConfig(**stored["vision_config"]).patch_size)
         self._length: int = stored["query_num"]
         self._scale: int = settings["scale_resolution"]
         self._slices: int = settings["max_slice_nums"] if stored.get("slice_mode", True) else 1
@@ -55,7 +49,7 @@ class Processor(ImageProcessor):
     def largest_crop(self) -> Crop:
         """Rounding a side to whole patches can make it half as long again."""
         width, height = self._fit(self._scale, self._scale)
-        return Crop(blank(2 * width, height), self._length)
+        return Crop.blank(2 * width, height, self._length)
 
     def _fit(self, width: int, height: int) -> tuple[int, int]:
         """About the area of the scale squared, in the same ratio and in whole patches."""

@@ -8,14 +8,8 @@ from PIL import Image
 from transformers import Phi3Config
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs.images.base import (
-    Crop,
-    ImageProcessor,
-    ProcessedImage,
-    blank,
-    require_ratio,
-)
-from lensq.engine.request import ImagePart, Pixels
+from lensq.engine.inputs.images.base import Crop, ImageProcessor, ProcessedImage, require_ratio
+from lensq.engine.request import ImagePart
 
 TILE = 336
 CELLS = 12  # tokens along a tile's side
@@ -43,14 +37,15 @@ class Processor(ImageProcessor):
         spare = -height % TILE
         padding = ((spare // 2, spare - spare // 2), (0, 0), (0, 0))
         pixels = np.pad(np.asarray(scaled), padding, constant_values=255)
-        crop = _crop_of(pixels.swapaxes(0, 1).copy() if tall else pixels)
+        pixels = pixels.swapaxes(0, 1).copy() if tall else pixels
+        crop = Crop(pixels, _length(pixels.shape[1] // TILE, pixels.shape[0] // TILE))
         # The reference tokenizes the text after an image afresh, start token and all.
         return ProcessedImage(f"{self.placeholder}<s>", [crop])
 
     def largest_crop(self) -> Crop:
-        return _crop_of(blank(TILE, TILE * self._crops))
+        return Crop.blank(TILE, TILE * self._crops, _length(1, self._crops))
 
 
-def _crop_of(pixels: Pixels) -> Crop:
-    rows, columns = (CELLS * side // TILE for side in pixels.shape[:2])
-    return Crop(pixels, rows * (columns + 1) + 1 + CELLS * (CELLS + 1))
+def _length(across: int, down: int) -> int:
+    """The tokens of that many tiles: their lines, a divider, and the overview's lines."""
+    return CELLS * down * (CELLS * across + 1) + 1 + CELLS * (CELLS + 1)

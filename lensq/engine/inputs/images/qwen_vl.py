@@ -7,13 +7,7 @@ import numpy as np
 from PIL import Image
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs.images.base import (
-    Crop,
-    ImageProcessor,
-    ProcessedImage,
-    blank,
-    require_ratio,
-)
+from lensq.engine.inputs.images.base import Crop, ImageProcessor, ProcessedImage, require_ratio
 from lensq.engine.inputs.resizing import resize
 from lensq.engine.request import ImagePart, RequestError
 
@@ -52,7 +46,7 @@ class Processor(ImageProcessor):
         # Rounding can overshoot: by a row and a column when enlarging, or on the thinnest strips.
         tokens = max(self._most, 2 * min(self._least, self._most)) // self._unit**2
         side = math.ceil(math.sqrt(max(tokens, MAX_RATIO)))
-        return Crop(blank(side * self._unit, side * self._unit), side * side, side)
+        return Crop.blank(side * self._unit, side * self._unit, side * side, side)
 
     def _grid(self, size: tuple[int, int], least: int, most: int) -> list[int]:
         """Columns and rows of tokens: the nearest to `size` with an area between the bounds."""

@@ -6,13 +6,7 @@ import numpy as np
 from PIL import Image
 
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.inputs.images.base import (
-    Crop,
-    ImageProcessor,
-    ProcessedImage,
-    blank,
-    cut,
-)
+from lensq.engine.inputs.images.base import Crop, ImageProcessor, ProcessedImage, cut
 from lensq.engine.inputs.resizing import resize
 from lensq.engine.request import ImagePart, ModelError
 
@@ -53,7 +47,7 @@ class Processor(ImageProcessor):
         )
 
     def largest_crop(self) -> Crop:
-        return Crop(blank(self._tile, self._tile), self._length)
+        return Crop.blank(self._tile, self._tile, self._length)
 
 
 def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:

@@ -15,14 +15,16 @@ def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     space = SPACES.get(image.mode, "RGB")
     if not (space and isinstance(profile, bytes) and (transform := _transform(profile, space))):
         return image
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-    shown = transform.apply(image if image.mode == space else image.convert(space))
-    if alpha:
-        shown.putalpha(alpha)
+    if not image.has_transparency_data:
+        return transform.apply(in_mode(image, space))
+    shown = transform.apply((image := in_mode(image, "RGBA")).convert(space))
+    shown.putalpha(image.getchannel("A"))
     return shown
+
+
+def in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """`convert` would copy an image that has the mode already."""
+    return image if image.mode == mode else image.convert(mode)
 
 
 @lru_cache(maxsize=8)  # a batch's files share a few profiles

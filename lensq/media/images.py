@@ -6,7 +6,7 @@ from importlib import import_module
 
 from PIL import Image
 
-from lensq.media.document import MAX_PAGES, Document, ImageBytes, too_many_pages
+from lensq.media.document import MAX_PAGES, Document, ImageBytes, opened, too_many_pages
 from lensq.media.formats import plain
 from lensq.media.sniff import HEAD_BYTES, container_of
 from lensq.media.source import DocumentPage, ImageSource
@@ -21,7 +21,9 @@ def pictures_of(source: ImageSource, side: int | None = None) -> Iterator[Image.
     """
     file = source.document if isinstance(source, DocumentPage) else source
     if (kind := _container(file)) is None:
-        yield _plain(file if isinstance(file, bytes) else file.read_bytes(), side)
+        data = file if isinstance(file, bytes) else file.read_bytes()
+        with _blaming("image"):
+            yield plain.read(data, side)
         return
     with _pages(file, kind) as pages:
         for number in (
@@ -39,15 +41,8 @@ def count_pages(document: ImageBytes) -> int | None:
 
 
 def _container(file: ImageBytes) -> str | None:
-    if isinstance(file, bytes):
-        return container_of(file)
-    with file.open("rb") as stream:
+    with opened(file) as stream:
         return container_of(stream.read(HEAD_BYTES))
-
-
-def _plain(data: bytes, side: int | None) -> Image.Image:
-    with _blaming("image"):
-        return plain.read(data, side)
 
 
 @contextmanager

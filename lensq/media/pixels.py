@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from lensq.media.colour import in_srgb
+from lensq.media.colour import in_mode, in_srgb
 from lensq.media.document import check_size
 from lensq.protocol.errors import JobError
 
@@ -82,6 +82,8 @@ def _narrowed(image: Image.Image) -> Image.Image:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if not image.has_transparency_data:
+        return in_mode(image, "RGB")
+    image, flat = in_mode(image, "RGBA"), Image.new("RGB", image.size, "white")
+    flat.paste(image, mask=image)  # as `alpha_composite`, with one copy fewer
+    return flat

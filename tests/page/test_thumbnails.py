@@ -12,6 +12,7 @@ from lensq.client import images
 from lensq.infra.processes import python_module
 from lensq.infra.sandbox import SandboxPool
 from lensq.media import thumbnails
+from lensq.media.document import MAX_PIXELS
 from lensq.media.thumbnails import thumbnail_of
 from lensq.protocol.errors import JobError
 from tests.support.documents import pdf_of
@@ -104,3 +105,9 @@ def test_a_decoder_has_bounded_memory_and_one_that_hangs_costs_one_thumbnail(mon
     monkeypatch.setattr(thumbnails, "SECONDS", 60)
     assert not child.is_running()
     assert thumbnail_of(WIDE.png(), 1, 60) == drawn
+
+
+def test_the_largest_transparent_image_fits_the_decoders_memory(monkeypatch):
+    monkeypatch.setattr(thumbnails, "SECONDS", 300)
+    largest = encoded(Image.new("RGBA", (15_000, MAX_PIXELS // 15_000)), "PNG")
+    assert Image.open(io.BytesIO(thumbnail_of(largest, 1, 150))).size == (150, 140)

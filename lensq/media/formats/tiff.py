@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
 
-from PIL import ExifTags, Image
+from PIL import Image
+from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import ImageFileDirectory_v2 as Tags
 
 from lensq.media.document import MAX_PAGES, Document, ImageBytes, check_size, opened, too_many_pages
 from lensq.media.formats.tiff_pixels import decode
 from lensq.protocol.errors import JobError
 
-Tag = ExifTags.Base
 REDUCED, MASK = 1, 4  # bits of NewSubfileType
 SENSOR_DATA = (32803, 34892)  # photometric interpretations: a colour filter array, linear raw
 SHORT = 3  # a type of tag

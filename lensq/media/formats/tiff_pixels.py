@@ -4,7 +4,8 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
+from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import ImageFileDirectory_v2 as Tags
 from PIL.TiffImagePlugin import TiffImageFile
 
@@ -12,7 +13,6 @@ from lensq.media.document import check_size
 from lensq.media.pixels import as_seen, eight_bit, from_samples
 from lensq.protocol.errors import JobError
 
-PixelTag = ExifTags.Base
 WHITE_IS_ZERO, PALETTE, YCBCR, CIELAB = 0, 3, 6, 8  # photometric interpretations
 MODES = {WHITE_IS_ZERO: "L", 1: "L", 2: "RGB", PALETTE: "RGB", 5: "CMYK"}
 MODES |= {YCBCR: "YCbCr", CIELAB: "LAB"}
@@ -25,17 +25,13 @@ MAX_CHANNELS = 8
 def decode(stream: BinaryIO, tags: Tags) -> Image.Image:
     """`tags` are those of the stream's first directory."""
     _check_samples(tags)
-    compression = tags.get(PixelTag.Compression, UNCOMPRESSED)
-    if (
-        compression in FAX_CODINGS
-        and PixelTag.StripByteCounts in tags
-        and PixelTag.TileWidth not in tags
-    ):
+    compression = tags.get(Tag.Compression, UNCOMPRESSED)
+    if compression in FAX_CODINGS and Tag.StripByteCounts in tags and Tag.TileWidth not in tags:
         return _as_tagged(_by_strips(stream, tags), tags)
     # Pillow garbles most planar layouts, but not JPEG or compressed YCbCr, which libtiff unpacks.
-    is_ycbcr = tags.get(PixelTag.PhotometricInterpretation) == YCBCR
+    is_ycbcr = tags.get(Tag.PhotometricInterpretation) == YCBCR
     libtiff_unpacks = compression == JPEG or (is_ycbcr and compression != UNCOMPRESSED)
-    if tags.get(PixelTag.PlanarConfiguration) != PLANAR or libtiff_unpacks:
+    if tags.get(Tag.PlanarConfiguration) != PLANAR or libtiff_unpacks:
         stream.seek(0)
         with suppress(SyntaxError):  # how Pillow says that it does not know the layout
             return as_seen(TiffImageFile(stream))
@@ -43,14 +39,14 @@ def decode(stream: BinaryIO, tags: Tags) -> Image.Image:
 
 
 def _check_samples(tags: Tags) -> None:
-    bits = max(tags.get(PixelTag.BitsPerSample, [1]))
-    kind = SAMPLE_KINDS.get(max(tags.get(PixelTag.SampleFormat, [1])))
+    bits = max(tags.get(Tag.BitsPerSample, [1]))
+    kind = SAMPLE_KINDS.get(max(tags.get(Tag.SampleFormat, [1])))
     if kind or bits > 16:
         samples = f"{bits}-bit {kind or 'integer'} samples"
         raise _unsupported(f"{samples}, which fix no white")
-    if (channels := tags.get(PixelTag.SamplesPerPixel, 1)) > MAX_CHANNELS:
+    if (channels := tags.get(Tag.SamplesPerPixel, 1)) > MAX_CHANNELS:
         raise _unsupported(f"{channels} channels")
-    check_size(tags.get(PixelTag.TileWidth, 1), tags.get(PixelTag.TileLength, 1))
+    check_size(tags.get(Tag.TileWidth, 1), tags.get(Tag.TileLength, 1))
 
 
 def _unsupported(what: str) -> JobError:
@@ -58,20 +54,20 @@ def _unsupported(what: str) -> JobError:
 
 
 def _as_tagged(image: Image.Image, tags: Tags) -> Image.Image:
-    image.getexif()[PixelTag.Orientation] = tags.get(PixelTag.Orientation, 1)
-    return as_seen(image, tags.get(PixelTag.InterColorProfile))
+    image.getexif()[Tag.Orientation] = tags.get(Tag.Orientation, 1)
+    return as_seen(image, tags.get(Tag.InterColorProfile))
 
 
 def _by_strips(stream: BinaryIO, tags: Tags) -> Image.Image:
     from lensq.media.formats import fax
 
-    width, height = tags[PixelTag.ImageWidth], tags[PixelTag.ImageLength]
+    width, height = tags[Tag.ImageWidth], tags[Tag.ImageLength]
     coding = fax.Coding(
-        tags[PixelTag.Compression], tags.get(PixelTag.T4Options, 0), tags.get(PixelTag.FillOrder, 1)
+        tags[Tag.Compression], tags.get(Tag.T4Options, 0), tags.get(Tag.FillOrder, 1)
     )
     ink, sound = np.zeros((height, width), bool), 0
-    rows = tags.get(PixelTag.RowsPerStrip) or height
-    strips = range(0, height, rows), tags[PixelTag.StripOffsets], tags[PixelTag.StripByteCounts]
+    rows = tags.get(Tag.RowsPerStrip) or height
+    strips = range(0, height, rows), tags[Tag.StripOffsets], tags[Tag.StripByteCounts]
     for top, start, size in zip(*strips, strict=False):
         stream.seek(start)
         lines = min(rows, height - top)
@@ -79,7 +75,7 @@ def _by_strips(stream: BinaryIO, tags: Tags) -> Image.Image:
         sound += lines - spoiled
     if not fax.is_legible(height - sound, height):
         raise ValueError(f"{height - sound:,} of its {height:,} lines are spoiled")
-    return Image.fromarray(ink if tags.get(PixelTag.PhotometricInterpretation) else ~ink)
+    return Image.fromarray(ink if tags.get(Tag.PhotometricInterpretation) else ~ink)
 
 
 def _by_planes(stream: BinaryIO) -> Image.Image:

@@ -32,7 +32,7 @@ from lensq.workers import child
 from lensq.workers.engine_process.fingerprint import system_fingerprint
 from lensq.workers.model_choice import Loaded, ModelChoice
 from lensq.workers.packed_prompt import unpack_prompt
-from lensq.workers.preprocess.tasks import serve
+from lensq.workers.preprocess.main import serve
 from lensq.workers.protocol import AddRequest, EngineCommand, LocalCheckpoint
 
 STEP_SEQUENCES = 64

@@ -6,8 +6,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.request import RequestError
-from lensq.grammar import schemas
-from lensq.grammar.schemas import LIMITS, grammar_of
+from lensq.grammar.schemas import LIMITS, grammar_of, refusal
 from lensq.protocol.errors import JobError
 
 CACHED = 32
@@ -38,7 +37,8 @@ class SchemaMask:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error()
-            raise _refusal("no JSON satisfies it" if cause.startswith("NoExtension") else cause)
+            error = refusal("no JSON satisfies it" if cause.startswith("NoExtension") else cause)
+            raise RequestError(error.code, error.message)
 
 
 class Grammars:
@@ -49,14 +49,17 @@ class Grammars:
         self._compiled = lru_cache(CACHED)(self._compile)
 
     def mask(self, schema: bytes, tenant: str = "") -> SchemaMask:
-        """Raises `RequestError`."""
-        return self._compiled(schema, tenant).copy()
+        """Raises `RequestError`, whatever goes wrong."""
+        try:
+            return self._compiled(schema, tenant).copy()
+        except (JobError, RequestError) as error:
+            raise RequestError(error.code, error.message) from None
+        except Exception as error:
+            message = f"compiling the schema failed: {type(error).__name__}: {error}"
+            raise RequestError("engine_error", message) from error
 
     def _compile(self, schema: bytes, _tenant: str) -> SchemaMask:
-        try:
-            grammar = grammar_of(schema)
-        except JobError as error:
-            raise RequestError(error.code, error.message) from None
+        grammar = grammar_of(schema)
         mask = SchemaMask(LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS))
         mask.allowed()  # a schema that nothing satisfies fails here
         return mask
@@ -80,8 +83,3 @@ class _Tokens:
 
     def __call__(self, text: bytes) -> list[int]:
         return self._vocabulary.tokens_of(text.decode())
-
-
-def _refusal(cause: str) -> RequestError:
-    refusal = schemas.refusal(cause)
-    return RequestError(refusal.code, refusal.message)

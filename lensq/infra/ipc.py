@@ -137,7 +137,6 @@ class Child:
         self._socket.setblocking(False)
         self._channel = Channel(self._socket, self.max_reply_bytes)
         self._writing_loop: asyncio.AbstractEventLoop | None = None
-        self._given_up: str | None = None
 
     def send(self, message: object) -> None:
         """Never blocks. If the message cannot be delivered, the next `receive` fails."""
@@ -147,7 +146,7 @@ class Child:
         self._flush()
 
     async def receive(self, seconds: float | None) -> Any:
-        """Raises `ChildLostError`, after which the child is good only for `stop`."""
+        """Raises `ChildLostError`. Only after `ChildSilentError` may it be called again."""
         try:
             async with asyncio.timeout(seconds):
                 while True:
@@ -157,16 +156,9 @@ class Child:
         except TimeoutError:
             raise ChildSilentError(f"did not answer in {seconds:g} seconds") from None
         except EOFError, OSError:
-            if self._given_up:
-                raise ChildSilentError(self._given_up) from None
             raise ChildLostError("crashed or ran out of memory") from None
         except ValueError:
             raise ChildLostError("sent a malformed reply") from None
-
-    def give_up(self, cause: str) -> None:
-        """Make `receive` fail with this cause."""
-        self._given_up = cause
-        self._socket.shutdown(socket.SHUT_RDWR)
 
     def stop(self) -> int:
         """Kill the process, and return its exit code."""

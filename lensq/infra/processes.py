@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 # A watcher in the child's process group waits on a pipe that only the parent can write to. However
 # the parent ends, the pipe closes and the watcher kills the group, itself included.
 _TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
@@ -72,7 +70,6 @@ def raise_open_file_limit() -> int:
 
 def usable_cores() -> int:
     """Within this process's affinity and its container's quota."""
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.is_file() else ("max", "")
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))

@@ -23,9 +23,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-LOCAL_TENANT = (
-    "_local"  # the one tenant of a service without keys; no named tenant can be called so
-)
+LOCAL_TENANT = "_local"  # of a service without keys; no named tenant can be called so
 HOUR = 3600
 
 TenantName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]

@@ -2,19 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 
 def map_ahead[A, B](action: Callable[[A], B], items: Iterable[A], ahead: int = 16) -> Iterator[B]:
     """As `map`, with up to `ahead` calls running before their results are asked for."""
-    running: deque[Future[B]] = deque()
-    with ThreadPoolExecutor(ahead) as threads:
-        for item in items:
-            running.append(threads.submit(action, item))
-            if len(running) == ahead:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+    with ThreadPoolExecutor(ahead) as threads:  # the buffer leaves out the call that is awaited
+        yield from threads.map(action, items, buffersize=ahead - 1)
 
 
 def for_each[A](action: Callable[[A], object], items: Iterable[A], ahead: int = 16) -> None:

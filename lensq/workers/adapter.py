@@ -107,11 +107,7 @@ def sampling_of(request: ChatRequest) -> Sampling:
 
 
 def completion_of(
-    answer: RequestOutput,
-    request: ChatRequest,
-    job_id: str,
-    model: str,
-    fingerprint: str | None = None,
+    answer: RequestOutput, request: ChatRequest, job_id: str, model: str, fingerprint: str
 ) -> ChatCompletion:
     answers = (answer, *answer.others)
     prompt, made = len(answer.prompt_token_ids), sum(len(x.token_ids) for x in answers)

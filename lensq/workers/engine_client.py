@@ -6,6 +6,7 @@ requests that it had are sent to the next engine one at a time.
 
 import asyncio
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable
@@ -30,6 +31,7 @@ from lensq.workers.protocol import (
 )
 
 FROZEN_SECONDS = 30  # of silence with no use of the processor either
+FROZEN_TURNS = 10  # that make up that time, so that a pause of the whole machine counts as one
 STEP_SECONDS = 300
 CPU_SLOWNESS = 24  # a few cores can need most of an hour for one large image
 
@@ -45,7 +47,6 @@ class EngineClient:
         self._sent: dict[str, _Pending] = {}
         self._listeners: dict[str, Callable[[Delta], None] | None] = {}
         self._commands: list[EngineCommand] = []  # sent together, once the loop's turn is over
-        self._steps = 0
 
     async def answer(
         self, request: AddRequest, listener: Callable[[Delta], None] | None = None
@@ -85,13 +86,12 @@ class EngineClient:
 
     async def _serve(self, child: Child) -> None:
         seconds = STEP_SECONDS * (CPU_SLOWNESS if self.loaded.result().device == "cpu" else 1)
-        self._child, watching = child, asyncio.create_task(self._give_up_if_frozen(child))
+        self._child = child
         try:
             self._send_requests()
             while True:
-                for event in await child.receive(seconds):
+                for event in await _next_step(child, seconds):
                     self._handle(event)
-                self._steps += 1
         except ChildLostError as error:
             self.health.stuck |= isinstance(error, ChildSilentError)
             message = f"the engine {error} on this job, twice, with no other job running"
@@ -100,20 +100,6 @@ class EngineClient:
             raise
         finally:
             self._child, self._commands = None, []
-            watching.cancel()
-
-    async def _give_up_if_frozen(self, child: Child) -> None:
-        """A deadlock uses no CPU time, so it shows long before the deadline of a slow step."""
-        with suppress(psutil.Error):
-            process, steps, used = psutil.Process(child.process.pid), -1, 0.0
-            while (
-                self._steps != steps or sum(process.cpu_times()[:2]) > used + FROZEN_SECONDS / 100
-            ):
-                steps, used = self._steps, sum(process.cpu_times()[:2])
-                for _ in range(10):  # so that a pause of the whole machine counts for little
-                    await asyncio.sleep(FROZEN_SECONDS / 10)
-            self.health.stuck = True
-            child.give_up(f"froze for {FROZEN_SECONDS:g} seconds")
 
     def _send_requests(self) -> None:
         while self._child and self._unsent:
@@ -145,3 +131,16 @@ class EngineClient:
             case RequestOutput() if pending := self._sent.pop(event.id, None):
                 pending.settle(event)
                 self.health.count(event)
+
+
+async def _next_step(child: Child, seconds: float) -> list[EngineEvent]:
+    """A deadlock uses no CPU time, so it shows long before the deadline of a slow step."""
+    turn, cpu_seconds = min(FROZEN_SECONDS / FROZEN_TURNS, seconds), list[float]()
+    for _ in range(math.ceil(seconds / turn)):
+        with suppress(ChildSilentError):
+            events: list[EngineEvent] = await child.receive(turn)
+            return events
+        cpu_seconds.append(sum(psutil.Process(child.process.pid).cpu_times()[:2]))
+        if len(cpu_seconds) > FROZEN_TURNS and cpu_seconds[-1] - cpu_seconds.pop(0) < turn / 10:
+            raise ChildSilentError(f"froze for {FROZEN_SECONDS:g} seconds")
+    raise ChildSilentError(f"did not answer in {seconds:g} seconds")

@@ -15,10 +15,12 @@ from pydantic_core import to_json
 
 from lensq.engine.request import ImageSpan, Prompt, RequestError, Thinking
 from lensq.infra.ipc import SharedMemory
+from lensq.infra.retry import retry
 from lensq.infra.sandbox import Payload
 
 INLINE_BYTES = 2**14  # copying so few is quicker than the system calls for shared memory
 MAX_INDEX_BYTES = 2**30
+SHORTAGE_PAUSES = (0.1, 0.5, 2)  # memory and descriptors come free as other rows end
 _ALIGNMENT, _LENGTH_BYTES = 64, 8
 
 
@@ -72,13 +74,18 @@ def pack_prompt(prompt: Prompt) -> Payload:
     packer = _Packer()
     index = to_json(packer.index_of(prompt), bytes_mode="hex")
     pieces = [*packer.pieces, index, len(index).to_bytes(_LENGTH_BYTES)]
-    return b"".join(pieces) if packer.size + len(index) <= INLINE_BYTES else SharedMemory.of(pieces)
+    if packer.size + len(index) <= INLINE_BYTES:
+        return b"".join(pieces)
+    return retry(lambda: SharedMemory.of(pieces), OSError, SHORTAGE_PAUSES)
 
 
 def unpack_prompt(packed: Payload, vocabulary_size: int) -> Prompt:
     """The block comes from a sandbox, so it is checked first. Raises `RequestError`."""
     try:
-        block = memoryview(bytearray(packed) if isinstance(packed, bytes) else packed.map())
+        if isinstance(packed, bytes):
+            block = memoryview(bytearray(packed))
+        else:
+            block = memoryview(retry(packed.map, OSError, SHORTAGE_PAUSES))
         if not 0 < (length := int.from_bytes(block[-_LENGTH_BYTES:])) <= MAX_INDEX_BYTES:
             raise ValueError("the index is empty or too long")
         index = _Index.model_validate_json(bytes(block[:-_LENGTH_BYTES][-length:]))

@@ -19,6 +19,7 @@ from typing import Protocol
 from lensq.engine.request import Delta, RequestError
 from lensq.grammar import trial
 from lensq.infra.processes import raise_open_file_limit
+from lensq.infra.retry import retry
 from lensq.infra.store.base import StoreError
 from lensq.media.sniff import container_of
 from lensq.media.source import DocumentPage, ImageSource
@@ -34,6 +35,8 @@ from lensq.workers.model_choice import ModelChoice
 from lensq.workers.preprocessor_pool import PreprocessorPool
 
 log = logging.getLogger(__name__)
+
+TRIAL_PAUSES = (1, 4)  # few, since a schema that never gets a verdict must fail in the end
 
 type PagesToDo = Callable[[int], Awaitable[list[int]]]  # of that many, those that need an answer
 
@@ -77,10 +80,10 @@ class Pipeline:
         self._model, self._engine, self._preprocessors = model, engine, preprocessors
         self._fetchers = ThreadPoolExecutor(2 * (bounds.ahead + MOST_SLOW), "fetch")
         self._writers = ThreadPoolExecutor(bounds.ahead, "write")
+        self._trials = ThreadPoolExecutor(trial.SANDBOXES, "schema")
         self._bulk_turn = asyncio.Lock()  # a document holds it, so that few are open at a time
-        # Rows with the same schema wait for one trial.
-        loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(trial.SANDBOXES, "schema")
-        self._trial_of = lru_cache(64)(partial(loop.run_in_executor, threads, trial.schema_fault))
+        # Rows with the same schema wait for one trial, and hold no thread meanwhile.
+        self._trial_of = lru_cache(64)(self._start_trial)
 
     def start(self, item: WorkItem) -> RowTask:
         """Start a single job. The task ends with the commit. Cancel it to drop the job."""
@@ -187,6 +190,10 @@ class Pipeline:
             raise JobError("engine_error", f"the schema could not be tried: {error}") from error
         if fault:
             raise JobError("invalid_schema", fault)
+
+    def _start_trial(self, schema: bytes) -> asyncio.Future[str | None]:
+        ask = partial(trial.schema_fault, schema)
+        return asyncio.wrap_future(self._trials.submit(retry, ask, Exception, TRIAL_PAUSES))
 
     def _publish(self, publish: Callable[[str], None], attempt: str, delta: Delta) -> None:
         publish(stream_delta_of(delta, attempt, self.loaded.fingerprint).model_dump_json())

@@ -1,3 +1,4 @@
+import errno
 import json
 from dataclasses import fields, replace
 
@@ -46,6 +47,20 @@ def test_a_retry_gets_the_same_pixels_whatever_the_first_engine_did_to_them():
     packed = pack_prompt(prompt := prompt_of(101))
     unpack_prompt(packed, VOCABULARY).spans[0].pixels[:] = 0
     assert plain(unpack_prompt(packed, VOCABULARY)) == plain(prompt)
+
+
+@pytest.mark.parametrize("method", ["of", "map"])
+def test_a_passing_shortage_of_memory_does_not_fail_the_request(monkeypatch, method):
+    def fail_once(argument):
+        if failures:
+            raise failures.pop()
+        return real(argument)
+
+    real, failures = getattr(SharedMemory, method), [OSError(errno.ENOMEM, "out of memory")]
+    monkeypatch.setattr(SharedMemory, method, fail_once)
+    prompt = prompt_of(101)
+    assert plain(unpack_prompt(pack_prompt(prompt), VOCABULARY)) == plain(prompt)
+    assert not failures
 
 
 @pytest.mark.parametrize(

@@ -108,13 +108,14 @@ def test_a_schema_that_brings_its_compiler_down_fails_alone_and_is_tried_once(
     assert (tmp_path / "tried").read_text().count(word) == 1
 
 
-def test_a_trial_with_no_verdict_fails_its_row_and_the_next_row_tries_again(tmp_path, monkeypatch):
+def test_a_row_fails_if_no_retry_gives_a_verdict_and_the_next_tries_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline_module, "TRIAL_PAUSES", [0])
     fresh_trials(tmp_path, monkeypatch)
     (tmp_path / "sitecustomize.py").write_text(FRAGILE_COMPILER)
     rows = [TextRow(title="killed"), TextRow(title="killed")]
     run_jobs(rows[:1], rows[1:])
     assert {row.outcome.code for row in rows} == {"engine_error"}
-    assert (tmp_path / "tried").read_text().count("killed") == 4
+    assert (tmp_path / "tried").read_text().count("killed") == 2 * 2 * trial.TRIES
 
 
 def shared_memory_held():
@@ -154,8 +155,10 @@ def test_a_low_limit_on_open_files_admits_fewer_rows(monkeypatch):
     assert asyncio.run(scenario()) == 10
 
 
-def test_a_sandbox_that_fails_to_start_once_does_not_condemn_the_schema(monkeypatch):
-    ask, failures = trial._sandboxes.ask, [BlockingIOError("no more processes")]
+def test_a_sandbox_that_fails_to_start_is_tried_again_and_does_not_condemn_the_schema(monkeypatch):
+    monkeypatch.setattr(pipeline_module, "TRIAL_PAUSES", [0])
+    # Both tries of the first row fail, and the first try of the second.
+    ask, failures = trial._sandboxes.ask, [BlockingIOError("no more processes")] * 3
 
     def flaky(*arguments):
         if failures:

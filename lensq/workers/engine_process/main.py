@@ -7,7 +7,6 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -54,14 +53,7 @@ def _files_of(checkpoint: Checkpoint) -> list[Path]:
     return [x for x in small if x.is_file() and x.name[0] != "."] + checkpoint.weight_files()
 
 
-class _Runnable(NamedTuple):
-    request: Request
-    mask: TokenMask | None = None
-
-
-class _Uncompiled(NamedTuple):
-    request: Request
-    schema: bytes
+type _Ready = tuple[Request, TokenMask | None] | CancelRequest | Failure
 
 
 def _exit_after(failure: threading.ExceptHookArgs) -> None:
@@ -75,8 +67,8 @@ class _Inbox:
 
     def __init__(self, parent: Parent, vocabulary: Vocabulary) -> None:
         self._parent, self._vocabulary, self._grammars = parent, vocabulary, Grammars(vocabulary)
-        self._ready = queue.SimpleQueue[_Runnable | CancelRequest | Failure]()
-        self._uncompiled = queue.SimpleQueue[_Uncompiled | CancelRequest]()
+        self._ready = queue.SimpleQueue[_Ready]()
+        self._uncompiled = queue.SimpleQueue[EngineCommand]()
         threading.excepthook = _exit_after
         threading.Thread(target=self._keep_receiving, daemon=True).start()
         threading.stack_size(COMPILER_STACK_BYTES)
@@ -92,7 +84,7 @@ class _Inbox:
                         engine.cancel(request_id)
                     case Failure() as failure:
                         refused.append(failure)
-                    case _Runnable(request, mask):
+                    case request, mask:
                         try:
                             engine.add(request, mask)
                         except RequestError as error:
@@ -104,37 +96,27 @@ class _Inbox:
             self._route(self._parent.receive())
 
     def _route(self, commands: list[EngineCommand]) -> None:
+        """A cancel goes into both queues, since its request may be in either."""
         for command in commands:
-            if isinstance(command, CancelRequest):  # its request may be in either queue
+            if isinstance(command, CancelRequest) or command.schema:
                 self._uncompiled.put(command)
-                self._ready.put(command)
-                continue
-            try:
-                request = command.with_prompt(unpack_prompt(command.prompt, self._vocabulary.size))
-            except RequestError as error:
-                self._ready.put(Failure(command.id, error))
-                continue
-            if command.schema:
-                self._uncompiled.put(_Uncompiled(request, command.schema))
-            else:
-                self._ready.put(_Runnable(request))
+            if isinstance(command, CancelRequest) or not command.schema:
+                self._ready.put(self._prepare(command))
 
     def _keep_compiling(self) -> None:
         """Each schema has passed a trial with a time limit, so none can hang this thread."""
         while True:
-            self._ready.put(self._compile(self._uncompiled.get()))
+            self._ready.put(self._prepare(self._uncompiled.get()))
 
-    def _compile(self, item: _Uncompiled | CancelRequest) -> _Runnable | CancelRequest | Failure:
-        if isinstance(item, CancelRequest):
-            return item
-        request, schema = item
+    def _prepare(self, command: EngineCommand) -> _Ready:
+        if isinstance(command, CancelRequest):
+            return command
         try:
-            return _Runnable(request, self._grammars.mask(schema, request.tenant))
+            request = command.with_prompt(unpack_prompt(command.prompt, self._vocabulary.size))
+            mask = self._grammars.mask(command.schema, command.tenant) if command.schema else None
         except RequestError as error:
-            return Failure(request.id, error)
-        except Exception as error:
-            message = f"compiling the schema failed: {type(error).__name__}: {error}"
-            return Failure(request.id, RequestError("engine_error", message))
+            return Failure(command.id, error)
+        return request, mask
 
 
 class _Meter:

@@ -63,7 +63,7 @@ def choose_model(
     settings: Settings, model: str | None, device: str, dtype: str, quantize: str | None = None
 ) -> ModelChoice:
     name = settings.served(model) or str(model)
-    limits = settings.model_dump(include={"kv_cache_bytes", "step_tokens", "max_pixels"})
+    limits = settings.model_dump(include={"kv_cache_bytes", "step_tokens", "max_pixels", "drafts"})
     return ModelChoice(model=name, device=device, dtype=dtype, quantize=quantize, **limits)
 
 

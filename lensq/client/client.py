@@ -83,6 +83,7 @@ class Client:
         *,
         metadata: dict[str, str] | None = None,
         idempotency_key: str | None = None,
+        prediction: str | None = None,
         **recipe: Unpack[RecipeFields],
     ) -> Job:
         """Returns once the server has accepted it."""
@@ -91,6 +92,8 @@ class Client:
             raise RefusedError("unsupported_parameter", "only a batch can have an output")
         body = checked.request(self._url_of(image)).model_dump(exclude_unset=True)
         body |= checked.model_dump(include={"model", "webhook_url"}) | {"metadata": metadata}
+        if prediction is not None:
+            body["prediction"] = {"type": "content", "content": prediction}
         made = self._connection.create("/jobs", body, idempotency_key)
         return Job(self._connection, made, recipe.get("schema"))
 

@@ -97,6 +97,7 @@ class Settings(BaseSettings):
     kv_cache_bytes: ByteSize | None = None
     step_tokens: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
+    drafts: bool = True
 
     @field_validator("store")
     @classmethod

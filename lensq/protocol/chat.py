@@ -18,6 +18,7 @@ from lensq.protocol.answer_forms import Labels, Schema
 
 MAX_MESSAGES, MAX_PARTS, MAX_IMAGES = 2048, 2048, 1000
 MAX_TEMPLATE_KWARGS_BYTES = 16 * 1024
+PREDICTION_CHARACTERS = 64_000  # no more is used, since the engine tokenizes it between steps
 
 
 def _as_integer(given: Any) -> Any:
@@ -176,6 +177,22 @@ class ResponseFormat(_Shape):
         return self
 
 
+class Prediction(_Shape):
+    """OpenAI's Predicted Outputs: a guess at the answer."""
+
+    type: Literal["content"]
+    content: list[TextPart] = Field(max_length=MAX_PARTS, fail_fast=True)
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
+    @classmethod
+    def _a_string_is_one_part(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)[:PREDICTION_CHARACTERS]
+
+
 class StreamOptions(_Shape):
     include_usage: bool = False
 
@@ -212,6 +229,7 @@ class ChatRequest(_Shape):
     format_hint: bool | None = None  # on unless it is false
     skip_special_tokens: bool | None = None
     chat_template_kwargs: TemplateKwargs | None = None
+    prediction: Prediction | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod

@@ -12,6 +12,7 @@ from lensq.protocol.completion import (
     AssistantMessage,
     ChatCompletion,
     Choice,
+    CompletionDetails,
     Logprobs,
     PromptDetails,
     StreamDelta,
@@ -77,6 +78,7 @@ def engine_request_of(
         labels=tuple(request.labels or ()),
         stream=stream,
         letters=label_hint_for(request).letters,
+        prediction=request.prediction.text if request.prediction else "",
         schema=request.schema_text(),
     )
 
@@ -117,6 +119,12 @@ def completion_of(
         total_tokens=prompt + made,
         prompt_tokens_details=PromptDetails(cached_tokens=answer.cached_tokens),
     )
+    if request.prediction:
+        counts = [x.prediction_tokens for x in answers if x.prediction_tokens]
+        usage.completion_tokens_details = CompletionDetails(
+            accepted_prediction_tokens=sum(accepted for accepted, _ in counts),
+            rejected_prediction_tokens=sum(rejected for _, rejected in counts),
+        )
     return ChatCompletion(
         id=job_id,
         created=int(time.time()),

@@ -104,6 +104,7 @@ class AddRequest:
     labels: tuple[str, ...] = ()
     stream: bool = False
     letters: str = ""
+    prediction: str = ""
     schema: bytes | None = None  # JSON
 
     def with_prompt(self, prompt: Prompt) -> Request:

@@ -11,6 +11,7 @@ import openai
 import pydantic
 import pytest
 
+import lensq
 from benchmarks.random_models.chats import QWEN
 from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import TINY
@@ -91,13 +92,13 @@ def small(tiny, s3):
 
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
-    """A thinking model whose publisher chose a repetition penalty."""
+    """A thinking model whose publisher chose a repetition penalty. It is served with no drafts."""
     chat = replace(QWEN, controls=(*QWEN.controls, "<think>", "</think>"), template=THINKING)
     folder = tmp_path_factory.mktemp("thinker")
     model = RandomCheckpoint(folder, replace(TINY["qwen3"], chat=chat)).save()
     config = Path(model, "generation_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"repetition_penalty": 5}))
-    with serving(model) as server:
+    with serving(model, LENSQ_DRAFTS="false") as server:
         yield server
 
 
@@ -283,6 +284,36 @@ def test_a_streamed_chat_with_images_in_its_history_equals_the_awaited_one(small
     assert whole.choices[0].token_ids != whole.choices[1].token_ids
 
 
+def test_a_prediction_is_counted_in_every_interface_and_never_changes_the_answer(small):
+    letter = str(Checkpoint(small.model).tokenizer.convert_tokens_to_ids("a"))
+    asked = {"model": small.model, "messages": for_api(SIMPLE), "max_tokens": 12}
+    asked["logit_bias"] = {letter: 100}
+
+    def guess(content):
+        return asked | {"prediction": {"type": "content", "content": content}}
+
+    def counts(completion):
+        assert all(choice.message.content == "a" * 12 for choice in completion.choices)
+        details = completion.usage.completion_tokens_details
+        return details and (details.accepted_prediction_tokens, details.rejected_prediction_tokens)
+
+    create, good = small.client.chat.completions.create, guess("a" * 12 + "bcd")
+    assert "completion_tokens_details" not in create(**asked).usage.to_dict()
+    assert counts(create(**good)) == (12, 3)
+    assert counts(create(**guess([{"type": "text", "text": "a" * 6}] * 2), n=2)) == (24, 0)
+    assert counts(create(**guess("b" * 70_000))) == (0, 64_000)
+    assert counts(create(**guess(""))) == (0, 0)
+    *_, last = create(**good, stream=True, stream_options={"include_usage": True})
+    assert counts(last) == (12, 3)
+    with lensq.Client(str(small.api.base_url), "acme-key") as client:
+        [row] = client.submit_batch([{"custom_id": "a", "body": good}]).results()
+        job = client.submit(SIMPLE[0][1].png(), max_tokens=1, prediction="bcd").wait()
+    assert counts(row.response) == (12, 3)
+    assert sum(dict(job.response.usage.completion_tokens_details).values()) == 3
+    with pytest.raises(openai.BadRequestError, match=r"prediction\.content"):
+        create(**guess(for_api(SIMPLE)[0]["content"]))
+
+
 class Bill(pydantic.BaseModel):
     paid: bool = pydantic.Field(description="Whether it has a stamp")
 
@@ -352,6 +383,15 @@ def test_the_checkpoints_repetition_penalty_applies_unless_the_request_has_one(t
         )
 
     assert tokens() == tokens(repetition_penalty=5) != tokens(repetition_penalty=1)
+
+
+def test_with_drafts_off_a_prediction_counts_nothing(thinker):
+    prediction = {"type": "content", "content": "abc"}
+    details = thinker.complete(SIMPLE, prediction=prediction, extra_body={}).usage.to_dict()
+    assert details["completion_tokens_details"] == {
+        "accepted_prediction_tokens": 0,
+        "rejected_prediction_tokens": 0,
+    }
 
 
 def test_reasoning_is_kept_apart_in_streams_too_and_the_template_can_turn_it_off(thinker):

@@ -97,7 +97,7 @@ def replace_children() -> None:
 def main() -> None:
     if len(sys.argv) == 1:
         replace_children()
-        run_worker(None, "auto", "auto")
+        run_worker(None, None, "auto")
     elif sys.argv[1].endswith("engine_process.main"):
         run_engine()
     else:

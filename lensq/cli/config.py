@@ -60,9 +60,13 @@ def read_recipe(schema: Path | None, template_kwargs: str | None, **options: obj
 
 
 def choose_model(
-    settings: Settings, model: str | None, device: str, dtype: str, quantize: str | None = None
+    settings: Settings,
+    model: str | None,
+    device: str | None,
+    dtype: str,
+    quantize: str | None = None,
 ) -> ModelChoice:
-    name = settings.served(model) or str(model)
+    name, device = settings.served(model) or str(model), device or settings.device
     limits = settings.model_dump(include={"kv_cache_bytes", "step_tokens", "max_pixels", "drafts"})
     return ModelChoice(model=name, device=device, dtype=dtype, quantize=quantize, **limits)
 

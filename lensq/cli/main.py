@@ -95,7 +95,7 @@ def run(
     data_dir: DataDir = None,
     model: ModelOption = None,
     dtype: Dtype = "auto",
-    device: Device = "auto",
+    device: Device = None,
     quantize: Quantize = None,
 ) -> None:
     """Answer one prompt for each file or page. Run it again to resume."""
@@ -137,7 +137,7 @@ def run(
             say('This runs here, though LENSQ_URL is set; add --url "$LENSQ_URL" for the server')
         choice = choose_model(settings, model, device, dtype, quantize)
         executor = LocalExecutor(choice, settings)
-    elif (device, dtype, quantize) == ("auto", "auto", None):
+    elif (device or "auto", dtype, quantize) == ("auto", "auto", None):
         executor = RemoteExecutor(Client(url, api_key), model)
     else:
         raise CommandError(
@@ -157,7 +157,7 @@ def up(
     data_dir: DataDir = None,
     model: ModelOption = None,
     dtype: Dtype = "auto",
-    device: Device = "auto",
+    device: Device = None,
     quantize: Quantize = None,
 ) -> None:
     """Run the API, the tasks, a worker and a private Redis on this machine."""
@@ -180,10 +180,10 @@ def api(port: Port = 8000, host: Host = "127.0.0.1") -> None:
 def worker(
     model: ModelOption = None,
     dtype: Dtype = "auto",
-    device: Device = "auto",
+    device: Device = None,
     quantize: Quantize = None,
 ) -> None:
-    """Take jobs from the queue and answer them. Run one for each GPU."""
+    """Take jobs from the queue and answer them. It runs an engine on each --device."""
     from lensq.cli.roles import run_worker
 
     run_worker(model, device, dtype, quantize)

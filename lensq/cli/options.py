@@ -33,7 +33,10 @@ Quantize = Annotated[
     Literal["int8", "fp8"] | None,
     typer.Option(help="int8 on a CPU, fp8 on a GPU. Faster, but it changes some answers."),
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[
+    str | None,
+    typer.Option(help="auto, cpu, cuda:N, cuda:0,cuda:1 or all. Default: LENSQ_DEVICE or auto."),
+]
 DataDir = Annotated[
     Path | None, typer.Option(help="Where results are kept. Default: ~/.local/share/lensq.")
 ]

@@ -25,7 +25,9 @@ def run_api(host: str, port: int) -> None:
     Server(services, host, port).run()
 
 
-def run_worker(model: str | None, device: str, dtype: str, quantize: str | None = None) -> None:
+def run_worker(
+    model: str | None, device: str | None, dtype: str, quantize: str | None = None
+) -> None:
     import uvloop
 
     from lensq.workers.health import WorkerHealth

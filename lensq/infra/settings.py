@@ -94,6 +94,7 @@ class Settings(BaseSettings):
     ecs_services: dict[str, EcsService] = {}  # by model
     drain_seconds: PositiveFloat = 1800
     idle_seconds: NonNegativeFloat = 300
+    device: str = "auto"
     kv_cache_bytes: ByteSize | None = None
     step_tokens: PositiveInt | None = None
     max_pixels: PositiveInt | None = None

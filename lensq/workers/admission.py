@@ -25,12 +25,13 @@ class Bounds:
     @classmethod
     def of(cls, loaded: Loaded, open_files: int) -> Bounds:
         """On a CPU the engine needs the cores. A GPU needs them all to keep it fed."""
+        cores, engines = usable_cores(), loaded.device.count(",") + 1
         # Each row holds a descriptor. Both admissions together may use half of those allowed.
-        cores, rows = usable_cores(), min(2 * loaded.step_sequences, open_files // 4)
-        if loaded.device == "cpu":
-            return cls(preprocessors=1 + cores // 16, ahead=32, rows=rows, image_bytes=128 * MIB)
-        preprocessors = max(1, min(16, cores - 2))
-        return cls(preprocessors, ahead=32 + 2 * preprocessors, rows=rows, image_bytes=2048 * MIB)
+        rows = min(2 * loaded.step_sequences * engines, open_files // 4)
+        if loaded.device.startswith("cpu"):
+            return cls(1 + cores // 16, 32 * engines, rows, 128 * MIB * engines)
+        preprocessors = max(1, min(16 * engines, cores - 1 - engines))
+        return cls(preprocessors, 32 * engines + 2 * preprocessors, rows, 2048 * MIB * engines)
 
 
 class Admission:

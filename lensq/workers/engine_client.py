@@ -19,7 +19,7 @@ import psutil
 from lensq.engine.request import Delta, Failure, RequestError, RequestOutput
 from lensq.infra.ipc import MAX_SHARED, Child, ChildLostError, ChildSilentError
 from lensq.workers.child import DEFAULT_ENV, Pending, WorkerError, blame, expect, supervise
-from lensq.workers.health import WorkerHealth
+from lensq.workers.health import EngineHealth, WorkerHealth
 from lensq.workers.model_choice import Loaded, ModelChoice
 from lensq.workers.protocol import (
     AddRequest,
@@ -40,13 +40,24 @@ type _Pending = Pending[AddRequest, RequestOutput | RequestError]
 
 class EngineClient:
     def __init__(self, choice: ModelChoice, health: WorkerHealth | None = None) -> None:
-        self.health, self._choice = health or WorkerHealth(), choice
+        self._health, self._state, self._choice = health or WorkerHealth(), EngineHealth(), choice
+        self._health.engines.append(self._state)
         self.checkpoint, self.loaded = asyncio.Future[LocalCheckpoint](), asyncio.Future[Loaded]()
         self._child: Child | None = None
         self._unsent: dict[str, _Pending] = {}  # suspects first
         self._sent: dict[str, _Pending] = {}
         self._listeners: dict[str, Callable[[Delta], None] | None] = {}
         self._commands: list[EngineCommand] = []  # sent together, once the loop's turn is over
+
+    @property
+    def rows(self) -> int:
+        return len(self._listeners)
+
+    @property
+    def is_working(self) -> bool:
+        """False while it restarts, and then while it runs the last engine's requests one by one."""
+        first = next(iter((self._sent or self._unsent).values()), None)
+        return self._child is not None and not (first and first.suspect)
 
     async def answer(
         self, request: AddRequest, listener: Callable[[Delta], None] | None = None
@@ -67,12 +78,14 @@ class EngineClient:
     async def keep_running(self) -> NoReturn:
         """Raises `WorkerError` if the engine cannot start as the same model."""
         start = partial(Child, env=DEFAULT_ENV | os.environ)
-        module = "lensq.workers.engine_process.main"
-        await supervise("the engine", module, start, self._load, self._serve)
+        module, name = "lensq.workers.engine_process.main", "the engine"
+        if len(self._choice.worker_devices) > 1:
+            name += f" on {self._choice.device}"
+        await supervise(name, module, start, self._load, self._serve)
 
     async def _load(self, child: Child) -> None:
         """There is no deadline, since the engine may be downloading the model."""
-        self.health.loading_since = time.monotonic()
+        self._state.loading_since = time.monotonic()
         child.send(self._choice)
         checkpoint = expect(LocalCheckpoint, await child.receive(None))
         if not self.checkpoint.done():
@@ -82,7 +95,7 @@ class EngineClient:
             self.loaded.set_result(loaded)
         elif loaded.fingerprint != self.loaded.result().fingerprint:
             raise WorkerError(f"{self._choice.model} changed while in use; start again")
-        self.health.stuck, self.health.loading_since = False, None
+        self._state.stuck, self._state.loading_since = False, None
 
     async def _serve(self, child: Child) -> None:
         seconds = STEP_SECONDS * (CPU_SLOWNESS if self.loaded.result().device == "cpu" else 1)
@@ -93,7 +106,7 @@ class EngineClient:
                 for event in await _next_step(child, seconds):
                     self._handle(event)
         except ChildLostError as error:
-            self.health.stuck |= isinstance(error, ChildSilentError)
+            self._state.stuck |= isinstance(error, ChildSilentError)
             message = f"the engine {error} on this job, twice, with no other job running"
             suspects = blame(self._sent.values(), RequestError("engine_error", message))
             self._unsent, self._sent = {x.task.id: x for x in suspects} | self._unsent, {}
@@ -123,14 +136,14 @@ class EngineClient:
     def _handle(self, event: EngineEvent) -> None:
         match event:
             case EngineStats():
-                self.health.add_stats(event)
+                self._health.add_stats(self._state, event)
             case Delta() if listener := self._listeners.get(event.id):
                 listener(event)
             case Failure() if pending := self._sent.pop(event.id, None):
                 pending.settle(event.error)
             case RequestOutput() if pending := self._sent.pop(event.id, None):
                 pending.settle(event)
-                self.health.count(event)
+                self._health.count(event)
 
 
 async def _next_step(child: Child, seconds: float) -> list[EngineEvent]:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from lensq.engine.request import RequestOutput
 from lensq.workers.protocol import EngineStats
@@ -12,20 +13,32 @@ LOAD_SECONDS = 3600  # weights may have to be downloaded
 
 
 @dataclass
-class WorkerHealth:
+class EngineHealth:
     stuck: bool = False  # from when the engine freezes or overruns, until another has loaded
-    beat_at: float | None = None  # of the worker's own loop, once that runs
     loading_since: float | None = None
     kv_used: float = 0
+
+
+@dataclass
+class WorkerHealth:
+    beat_at: float | None = None  # of the worker's own loop, once that runs
+    engines: list[EngineHealth] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)  # not yet added to the totals
 
     def is_healthy(self) -> bool:
-        waits = ((self.beat_at, LOOP_SECONDS), (self.loading_since, LOAD_SECONDS))
-        return not (self.stuck or any(at and time.monotonic() - at > most for at, most in waits))
+        """One stuck engine of several does not count: a restart would stop the others' rows."""
+        waits = [(self.beat_at, LOOP_SECONDS)]
+        waits += [(engine.loading_since, LOAD_SECONDS) for engine in self.engines]
+        stuck = {engine.stuck for engine in self.engines} == {True}
+        return not (stuck or any(at and time.monotonic() - at > most for at, most in waits))
 
-    def add_stats(self, stats: EngineStats) -> None:
+    @property
+    def kv_used(self) -> float:
+        return fmean(engine.kv_used for engine in self.engines)
+
+    def add_stats(self, engine: EngineHealth, stats: EngineStats) -> None:
         counts = dict(vars(stats))
-        self.kv_used = counts.pop("kv_used")
+        engine.kv_used = counts.pop("kv_used")
         self.counts.update(counts)
 
     def count(self, answer: RequestOutput) -> None:

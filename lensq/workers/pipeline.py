@@ -29,7 +29,7 @@ from lensq.protocol.completion import ChatCompletion
 from lensq.protocol.errors import JobError, Problem
 from lensq.workers.adapter import completion_of, engine_request_of, prompt_task_of, stream_delta_of
 from lensq.workers.admission import MOST_SLOW, Admission, Bounds, RowTask
-from lensq.workers.engine_client import EngineClient
+from lensq.workers.engine_pool import EnginePool, devices_of, image_key
 from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import ModelChoice
 from lensq.workers.preprocessor_pool import PreprocessorPool
@@ -73,11 +73,11 @@ class WorkItem(Protocol):
 
 class Pipeline:
     def __init__(
-        self, model: str, engine: EngineClient, preprocessors: PreprocessorPool, bounds: Bounds
+        self, model: str, engines: EnginePool, preprocessors: PreprocessorPool, bounds: Bounds
     ) -> None:
-        self.loaded, self.health = engine.loaded.result(), engine.health
+        self.loaded, self.health = engines.loaded, engines.health
         self.single, self.bulk = Admission(bounds), Admission(bounds)
-        self._model, self._engine, self._preprocessors = model, engine, preprocessors
+        self._model, self._engines, self._preprocessors = model, engines, preprocessors
         self._fetchers = ThreadPoolExecutor(2 * (bounds.ahead + MOST_SLOW), "fetch")
         self._writers = ThreadPoolExecutor(bounds.ahead, "write")
         self._trials = ThreadPoolExecutor(trial.SANDBOXES, "schema")
@@ -172,10 +172,11 @@ class Pipeline:
         prompt = await self._preprocessors.build_prompt(
             prompt_task_of(request, row.images, row.tenant)
         )
+        engine = self._engines.engine_for(image_key(row.images))
         row.images.clear()
         admission.preprocessed(len(prompt))
         listener = row.publish and partial(self._publish, row.publish, secrets.token_hex(8))
-        output = await self._engine.answer(
+        output = await engine.answer(
             engine_request_of(request, prompt, row.tenant, row.bulk, bool(listener)), listener
         )
         if isinstance(output, RequestError):
@@ -212,15 +213,17 @@ async def open_pipeline(
     choice: ModelChoice, health: WorkerHealth | None = None
 ) -> AsyncIterator[Pipeline]:
     """Load the model. If a child cannot start, now or later, the block ends in `WorkerError`."""
-    open_files, engine = raise_open_file_limit(), EngineClient(choice, health)
-    preprocessors = PreprocessorPool(engine.checkpoint)
+    pool = EnginePool(choice, await devices_of(choice), health or WorkerHealth())
+    open_files = raise_open_file_limit()
+    preprocessors = PreprocessorPool(pool.engines[0].checkpoint)
     try:
         async with asyncio.TaskGroup() as group:
-            children = [engine.keep_running(), preprocessors.keep_one_running()]
+            children = [*(x.keep_running() for x in pool.engines), preprocessors.keep_one_running()]
             keepers = [group.create_task(keeper) for keeper in children]
-            bounds = Bounds.of(await engine.loaded, open_files)
+            await pool.load()
+            bounds = Bounds.of(pool.loaded, open_files)
             await preprocessors.ready.wait()
-            pipeline = Pipeline(choice.model, engine, preprocessors, bounds)
+            pipeline = Pipeline(choice.model, pool, preprocessors, bounds)
             for _ in range(1, bounds.preprocessors):
                 keepers.append(group.create_task(preprocessors.keep_one_running()))
             try:

@@ -38,7 +38,8 @@ def count_blocks(
         profile_run(family, encoder, decoder, runtime)  # torch's allocator keeps hold of the peak
         room = GPU_SHARE * torch.cuda.mem_get_info(runtime.device)[0] - options.encoder_cache_bytes
     else:
-        free = _free_host_bytes() - encoder_bytes(family, runtime) - options.encoder_cache_bytes
+        free = int(options.memory_share * _free_host_bytes()) - options.encoder_cache_bytes
+        free -= encoder_bytes(family, runtime)
         room = max(CPU_SHARE * free, min(CPU_MOST * free, context * block))
     return min(runtime.step_sequences * context, int(room // block))
 

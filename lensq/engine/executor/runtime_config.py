@@ -34,7 +34,7 @@ class RuntimeConfig:
 
     @classmethod
     def choose(cls, options: EngineOptions, stored_dtype: str | None = None) -> Self:
-        device = _device(options.device)
+        device = find_device(options.device)
         gpu = device.type == "cuda"
         if gpu:
             torch.cuda.set_device(device)
@@ -75,7 +75,7 @@ class RuntimeConfig:
         )
 
 
-def _device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     known = {"auto": "cuda:0" if gpus else "cpu", "cpu": "cpu"}
     known |= {"cuda": "cuda:0"} if gpus else {}

@@ -13,6 +13,7 @@ import torch
 from lensq.engine.checkpoint import SMALL_FILES, Checkpoint
 from lensq.engine.core.scheduler import Scheduler
 from lensq.engine.engine import Engine
+from lensq.engine.executor.runtime_config import find_device
 from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.request import Failure, Request, RequestError, TokenMask
 from lensq.grammar.masks import Grammars
@@ -32,8 +33,11 @@ COMPILER_STACK_BYTES = 64 * 2**20  # more than a schema trial has, so what compi
 def main() -> None:
     parent = Parent()
     choice: ModelChoice = parent.receive()
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    devices = choice.worker_devices or [choice.device]
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()) // len(devices) or 1)
     with loading(parent, choice.model):
+        for name in devices:  # so that no engine downloads a model that another cannot run
+            find_device(name)
         checkpoint = Checkpoint(*choice.source)
         parent.send([LocalCheckpoint(checkpoint.name, str(checkpoint.folder), choice.max_pixels)])
         engine = Engine(checkpoint, choice)

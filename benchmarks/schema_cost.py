@@ -73,7 +73,7 @@ def main(model: str = "HuggingFaceTB/SmolVLM-256M-Instruct") -> None:
     engine = Engine(checkpoint, EngineOptions())
     grammars, prompts = Grammars(engine.vocabulary), prompts_for(checkpoint) * COPIES
     run(engine, [(prompt, Sampling(max_tokens=2), grammars.mask(SCHEMA)) for prompt in prompts])
-    # Logprobs make every token take a step, as on a GPU.
+    # Logprobs make every token take a step.
     for name, logprobs in (("forced tokens fed at once", None), ("a step for every token", 0)):
         held = Sampling(top_logprobs=logprobs)
         bound, free = list[float](), list[float]()

@@ -55,20 +55,21 @@ def attend(
 def _score(
     queries: Array, keys: Array, values: Array, head: int, table: Array, scores: Array
 ) -> None:
-    for n in range(-AHEAD, len(table)):
-        if n + AHEAD < len(table):
-            _fetch(keys, table[n + AHEAD], head)
-        if n >= 0:
-            _fetch(values, table[n], head)
-            for query in range(len(queries)):
-                dots = dot_rows(keys[table[n], head], queries[query])
-                store(scores, (query, n * BLOCK_TOKENS), dots)
+    group = len(queries)
+    for n in range(len(table)):
+        for query in range(group):
+            if n + AHEAD < len(table):
+                _fetch(keys, table[n + AHEAD], head, query, group)
+            else:
+                _fetch(values, table[(n + AHEAD) % len(table)], head, query, group)
+            store(scores, (query, n * BLOCK_TOKENS), dot_rows(keys[table[n], head], queries[query]))
 
 
 @inlined
-def _fetch(blocks: Array, block: int, head: int) -> None:
-    start = address(blocks[block, head])
-    for at in range(start, start + blocks.strides[1], LINE):
+def _fetch(blocks: Array, block: int, head: int, part: int, parts: int) -> None:
+    """A block is asked for in parts between the arithmetic, which then hides some of the wait."""
+    start, size = address(blocks[block, head]), blocks.strides[1]
+    for at in range(start + part * size // parts, start + (part + 1) * size // parts, LINE):
         prefetch(at)
 
 
@@ -102,6 +103,7 @@ def _mix(
     for n, block in enumerate(table):
         first = n * BLOCK_TOKENS
         for query in range(group):
+            _fetch(values, table[min(n + AHEAD, len(table) - 1)], head, query, group)
             for at in range(0, size, STRIDE):
                 total = splat(0.0, STRIDE)
                 for key in range(min(BLOCK_TOKENS, context - first)):

@@ -88,26 +88,33 @@ def _multiply_rows(
 @intrinsic
 def dot_rows(_: Any, rows: Any, other: Any) -> Any:
     """The dot products of `LANES` rows with one other, whose length is a multiple of `LANES`."""
+    lanes = LANES if simd.HAS_AVX512 else LANES // 2  # a register's, and the sums that fit at once
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lefts, rights = (locator(context, builder, signature, values, n) for n in range(2))
-        sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(LANES)]
         length = extent(context, builder, other, values[1])
-        with cgutils.for_range_slice(builder, length.type(0), length, length.type(LANES)) as (
-            at,
-            _,
-        ):
-            right = builder.load(rights(LANES, at), align=4)
-            for row, total in enumerate(sums):
-                left = builder.load(lefts(LANES, row, at), align=4)
-                builder.store(_ADD[rows.dtype](builder, builder.load(total), left, right), total)
-        parts = [builder.load(total) for total in sums]
-        while len(parts) > 1:  # each round adds neighbouring lanes, and so joins two vectors
-            parts = [
-                builder.fadd(*(simd.shuffle(builder, a, b, range(n, 2 * LANES, 2)) for n in (0, 1)))
-                for a, b in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        return parts[0]
+        span = length.type(0), length, length.type(lanes)
+
+        def dots(first: int) -> Any:
+            zeros = ir.VectorType(F32, lanes)(None)
+            sums = [cgutils.alloca_once_value(builder, zeros) for _ in range(lanes)]
+            with cgutils.for_range_slice(builder, *span) as (at, _):
+                right = builder.load(rights(lanes, at), align=4)
+                for row, total in enumerate(sums, first):
+                    left = builder.load(lefts(lanes, row, at), align=4)
+                    builder.store(
+                        _ADD[rows.dtype](builder, builder.load(total), left, right), total
+                    )
+            parts, halves = [*map(builder.load, sums)], [range(n, 2 * lanes, 2) for n in (0, 1)]
+            while len(parts) > 1:  # each round adds neighbouring lanes, and so joins two vectors
+                parts = [
+                    builder.fadd(*(simd.shuffle(builder, a, b, half) for half in halves))
+                    for a, b in zip(parts[::2], parts[1::2], strict=True)
+                ]
+            return parts[0]
+
+        parts = [dots(first) for first in range(0, LANES, lanes)]
+        return simd.shuffle(builder, parts[0], parts[-1], range(LANES))
 
     return Vector(LANES)(rows, other), emit
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from lensq.engine.request import Prompt, Request, Sampling
-from lensq.engine.sampling.drafts import Drafter, Histories, History
+from lensq.engine.sampling.drafts import Acceptance, Drafter, Histories, History
 from lensq.grammar.masks import Grammars
 from tests.support.engine_driver import AS_ON_A_GPU, Driver
 from tests.support.samples import Picture, ask
@@ -22,6 +22,12 @@ KINDS = [
     {"sampling": replace(LONG, temperature=1, seed=2, presence_penalty=1), "mask": SCHEMA},
     {"sampling": LONG, "mask": SCHEMA},
 ]
+
+
+@pytest.fixture
+def reckless(monkeypatch):
+    monkeypatch.setattr(Acceptance, "chance", lambda *_: 1.0)
+    monkeypatch.setattr(History, "drafter", lambda own, x, most: Drafter(x, own, most))
 
 
 def question(n):
@@ -53,6 +59,7 @@ def drafted(plans):
     return sum(len(scheduled.drafts) for plan in plans for scheduled in plan)
 
 
+@pytest.mark.usefixtures("reckless")
 @pytest.mark.parametrize("runtime", [{}, AS_ON_A_GPU], ids=["in turn", "overlapped"])
 @pytest.mark.parametrize(("family", "blocks"), [("smolvlm", 200), ("qwen3", 18)])
 def test_accepted_and_rejected_drafts_leave_every_kind_of_answer_as_it_was(
@@ -63,7 +70,6 @@ def test_accepted_and_rejected_drafts_leave_every_kind_of_answer_as_it_was(
     answers(driver, [""] * len(KINDS))
     for history in driver.engine._histories._recent.values():  # about one token in six goes wrong
         history.text = "".join(x if dice.random() < 0.85 else "\x05" for x in history.text)
-        history.rates = [[0.99] * 8 for _ in range(3)]
     plans, settled, record = watch(driver), [], driver.engine._record
     driver.engine._record = lambda *x: settled.append(x[1].drafted) or record(*x)
     for found, right in zip(answers(driver, [x.text[9:] for x in expected]), expected, strict=True):
@@ -75,6 +81,7 @@ def test_accepted_and_rejected_drafts_leave_every_kind_of_answer_as_it_was(
     assert bool(driver.scheduler.preemptions) == (blocks < 200)
 
 
+@pytest.mark.usefixtures("reckless")
 @pytest.mark.parametrize("runtime", [{}, AS_ON_A_GPU], ids=["in turn", "overlapped"])
 def test_rejected_drafts_never_reach_the_prefix_cache(tiny, runtime):
     sampling = Sampling(max_tokens=70, temperature=1, seed=0, logit_bias=((0, -100),))
@@ -83,7 +90,6 @@ def test_rejected_drafts_never_reach_the_prefix_cache(tiny, runtime):
     request = Request("a", Prompt(first.prompt_token_ids), sampling)
     history, plans = driver.engine._histories.of(request), watch(driver)
     history.text = "".join(chr(x if n % 7 else 5) for n, x in enumerate(first.token_ids, 1))
-    history.rates = [[0.99] * 8 for _ in range(3)]
     driver.engine.add(request)
     assert driver.finish()["a"].token_ids == first.token_ids
     assert sum(scheduled.drafts.count(5) for plan in plans for scheduled in plan) >= 3
@@ -141,6 +147,14 @@ def test_a_prediction_is_found_again_after_tokens_that_it_lacks():
     steps, _, (followed, rest) = follow(answer, [x for block in blocks for x in block])
     assert steps < len(answer) / 3
     assert (followed + rest, followed > 560) == (600, True)
+
+
+def test_nothing_is_drafted_after_a_token_that_guesses_always_fail_after():
+    dice = random.Random(0)
+    answer = [x for _ in range(60) for x in [*range(1, 13), dice.randrange(100, 1000)]]
+    steps, rejected, _ = follow(answer)
+    assert steps < len(answer) / 3
+    assert rejected < 40
 
 
 def test_a_fuller_step_drafts_only_what_is_surer():

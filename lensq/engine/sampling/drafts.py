@@ -6,8 +6,7 @@ draft will be accepted is known without computing any that is unlikely.
 Texts here are strings with one character for each token, which Python searches quickly.
 """
 
-from collections import Counter, OrderedDict
-from dataclasses import dataclass, field
+from collections import OrderedDict
 
 from lensq.engine.request import Request
 
@@ -17,6 +16,7 @@ HISTORIES, HISTORY_TOKENS = 256, 4096
 SEARCHED = (1, 2, 4, 8)  # lengths of the ending that is looked for
 NEAR = 8  # tokens; a match this soon after the last place in the prediction counts as a long one
 PRIOR_GUESSES, RECENT_GUESSES = 3, 32  # what the first estimate counts for, and the most that count
+LEAST_RATE, TOKEN_SLOTS = 0.001, 1024
 # Where answers to a prompt seldom have a draft accepted, only one in so many is searched.
 LEAST_GAIN, PROBE_EVERY = 0.02, 8
 
@@ -30,26 +30,46 @@ _PRIORS = (
 _LONGEST = len(_PRIORS[0])
 
 
-@dataclass
+class Acceptance:
+    """The chance that a guess from one source is right.
+
+    It is the rate for the match's length, scaled by how guesses have fared after the same token. A
+    page's coordinates, say, follow long matches and are still never guessed.
+    """
+
+    def __init__(self, priors: tuple[float, ...]) -> None:
+        self._rates, self._counts = [*priors], [PRIOR_GUESSES] * len(priors)
+        # By the token before, hashed: how many guesses were right, and were expected to be.
+        self._right, self._expected = [1.0] * TOKEN_SLOTS, [1.0] * TOKEN_SLOTS
+
+    def rate(self, matched: int) -> float:
+        return self._rates[min(matched, _LONGEST) - 1]
+
+    def chance(self, matched: int, before: int) -> float:
+        slot = before % TOKEN_SLOTS
+        return min(self.rate(matched) * self._right[slot] / self._expected[slot], 1)
+
+    def score(self, matched: int, before: int, right: bool) -> None:
+        index, slot, kept = min(matched, _LONGEST) - 1, before % TOKEN_SLOTS, 1 - 1 / RECENT_GUESSES
+        self._right[slot] = kept * self._right[slot] + right
+        self._expected[slot] = kept * self._expected[slot] + self._rates[index]
+        self._counts[index] = min(self._counts[index] + 1, RECENT_GUESSES)
+        self._rates[index] += (max(right, LEAST_RATE) - self._rates[index]) / self._counts[index]
+
+
 class History:
     """What one tenant's answers to one prompt have in common."""
 
-    text: str = ""  # the latest answers, newest first
-    rates: list[list[float]] = field(default_factory=lambda: [[*x] for x in _PRIORS])
-    scored: Counter[tuple[int, int]] = field(default_factory=Counter)
-    gain: float = 0.2  # the share of their tokens that were drafts
-    answers: int = 0
+    def __init__(self) -> None:
+        self.text = ""  # the latest answers, newest first
+        self.acceptance = [Acceptance(priors) for priors in _PRIORS]
+        self.gain = 10 * LEAST_GAIN  # the share of their tokens that were drafts
+        self._answers = 0
 
     def drafter(self, prediction: list[int], budget: int) -> "Drafter | None":
-        self.answers += 1
-        worthwhile = prediction or self.gain > LEAST_GAIN or self.answers % PROBE_EVERY == 0
+        self._answers += 1
+        worthwhile = prediction or self.gain > LEAST_GAIN or self._answers % PROBE_EVERY == 0
         return Drafter(prediction, self, budget) if worthwhile else None
-
-    def score(self, source: int, matched: int, right: bool) -> None:
-        rates, index = self.rates[source], min(matched, _LONGEST) - 1
-        self.scored[source, index] += 1
-        weight = min(PRIOR_GUESSES + self.scored[source, index], RECENT_GUESSES)
-        rates[index] += (right - rates[index]) / weight
 
 
 class Histories:
@@ -75,25 +95,24 @@ class Drafter:
         self._texts = ["".join(map(chr, prediction)), "", history.text]
         # The next token is guessed to be this one of this source, after a match of this length.
         self._source, self._at, self._matched = (PREDICTION if prediction else OTHERS), 0, 2
+        self._last = 0
         self._resume = 0  # in the prediction, after the last long match
         self._drafted_until = self._drafts_accepted = self._predicted = 0
 
     def propose(self, ahead: int, least_chance: float) -> list[int]:
         """Drafts to follow `ahead` tokens that are not known yet, and are guessed likewise."""
-        if not self._matched:
-            return []
-        rates, known = self._history.rates[self._source], len(self._texts[OWN])
-        most = min(ahead + MOST_DRAFTS, self._budget - known - 1)
-        count, chance, least_chance = 0, 1.0, max(least_chance, LEAST_CHANCE)
-        while count < most:
-            chance *= rates[min(self._matched + count, _LONGEST) - 1]
-            if chance < least_chance:
+        known, acceptance = len(self._texts[OWN]), self._history.acceptance[self._source]
+        guesses = self.guesses(min(ahead + MOST_DRAFTS, self._budget - known - 1))
+        chance, before = 1.0, self._last
+        for count, guess in enumerate(guesses):
+            chance *= acceptance.chance(self._matched + count, before)
+            if chance < least_chance or chance < LEAST_CHANCE:
+                del guesses[count:]
                 break
-            count += 1
-        if count <= ahead:
-            return []
-        self._drafted_until = known + count
-        return self.guesses(count)[ahead:]
+            before = guess
+        if len(guesses) > ahead:
+            self._drafted_until = known + len(guesses)
+        return guesses[ahead:]
 
     def guesses(self, count: int) -> list[int]:
         """At the tokens after the last one that was taken."""
@@ -102,9 +121,10 @@ class Drafter:
 
     def take(self, token_id: int) -> None:
         token, texts = chr(token_id), self._texts
+        before, self._last = self._last, token_id
         texts[OWN] += token
         if self._matched and (guess := texts[self._source][self._at : self._at + 1]):
-            self._history.score(self._source, self._matched, guess == token)
+            self._history.acceptance[self._source].score(self._matched, before, guess == token)
             if guess == token:
                 self._advance()
                 return
@@ -139,7 +159,7 @@ class Drafter:
                     break
                 near = source == PREDICTION and 0 <= found + length - self._resume <= NEAR
                 matched = max(length, 4) if near else length
-                if (chance := self._history.rates[source][matched - 1]) > best:
+                if (chance := self._history.acceptance[source].rate(matched)) > best:
                     best, self._source = chance, source
                     self._at, self._matched = found + length, matched
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 from benchmarks.service import time_jobs
 from benchmarks.sides import Side, whole_service
-from benchmarks.throughput import MODEL
 from benchmarks.workloads import Workload, distinct_jpegs
 from examples.photos import photo_paths
+from lensq.infra.settings import DEFAULT_MODEL
 
 SHORT = Workload(jobs=1, tokens=8)
 READINGS = 10
@@ -19,8 +19,8 @@ READINGS = 10
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="for the start; memory uses a tiny one")
-    parser.add_argument("--jobs", type=int, default=6000, help="for memory")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="memory uses a tiny one")
+    parser.add_argument("--jobs", type=int, default=6000, help="for memory; 0 leaves that out")
     options = parser.parse_args()
     jpegs = distinct_jpegs([Image.open(path).convert("RGB") for path in photo_paths()])
     with tempfile.TemporaryDirectory() as folder:
@@ -30,6 +30,8 @@ def main() -> None:
                 starting = whole_service(time_jobs, options.model, "auto", env=fresh)
                 side = Side(stack, starting, SHORT.draw(jpegs, 1))
                 print(f"{name}: {side.start_seconds:.1f} s to an answer", flush=True)
+        if not options.jobs:
+            return
 
         from benchmarks.random_models.checkpoints import RandomCheckpoint
         from benchmarks.random_models.sizes import TINY

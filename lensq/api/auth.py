@@ -1,12 +1,11 @@
 """Who is calling."""
 
 import hashlib
-import ipaddress
 from urllib.parse import urlsplit
 
 from fastapi import Request
 
-from lensq.infra.settings import LOCAL_TENANT, Settings
+from lensq.infra.settings import LOCAL_TENANT, Settings, is_loopback
 from lensq.protocol.errors import JobError
 
 
@@ -29,13 +28,6 @@ class Access:
         if tenant is None:
             raise JobError("invalid_api_key", "send a valid key as 'Authorization: Bearer <key>'")
         return tenant
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _require_local(request: Request) -> None:

@@ -25,19 +25,16 @@ class Command(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         """Errors that the user can act on end the command with a message."""
-        from lensq.cli.config import EXPLAINED
-        from lensq.client import LensqError
-
         try:
             return super().invoke(ctx)
         except BrokenPipeError:  # as after `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(READER_LEFT) from None
-        except (*EXPLAINED, LensqError) as error:
+        except typer.Exit, typer.Abort, typer.BadParameter, KeyboardInterrupt:
+            raise
+        except _explained() as error:
             typer.echo(f"lensq: {_message(error)}", err=True)
             raise typer.Exit(COULD_NOT_RUN) from error
-        except typer.Exit, typer.Abort, typer.BadParameter:
-            raise
         except Exception as error:
             traceback.print_exc()
             typer.echo("lensq: that is a fault in lensq; please report the lines above", err=True)
@@ -51,6 +48,20 @@ def end(all_well: bool) -> NoReturn:
 def interrupt_on_kill() -> None:
     """SIGTERM acts as Ctrl-C does, also in a script's background job, which ignores SIGINT."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _explained() -> tuple[type[Exception], ...]:
+    """Imported only once there is an error, since most commands need few of these modules."""
+    from lensq.cli.config import CommandError
+    from lensq.client import LensqError
+    from lensq.infra.redis.client import QueueError
+    from lensq.infra.store.base import StoreError
+    from lensq.protocol.errors import JobError
+    from lensq.run.work import RunError
+    from lensq.workers.child import WorkerError
+
+    ours = CommandError, LensqError, JobError, RunError, WorkerError
+    return *ours, QueueError, StoreError, OSError
 
 
 def _message(error: Exception) -> str:

@@ -8,21 +8,14 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from pydantic_settings import SettingsError
 
-from lensq.infra.redis.client import QueueError
-from lensq.infra.settings import Settings
-from lensq.infra.store.base import StoreError
+from lensq.infra.settings import Settings, is_loopback
 from lensq.protocol.errors import JobError, describe
 from lensq.protocol.recipe import Recipe, json_text
-from lensq.run.work import RunError
-from lensq.workers.child import WorkerError
 from lensq.workers.model_choice import ModelChoice
 
 
 class CommandError(Exception):
     """The command cannot run as given."""
-
-
-EXPLAINED = (CommandError, RunError, JobError, WorkerError, StoreError, QueueError, OSError)
 
 
 def read_settings() -> Settings:
@@ -68,7 +61,15 @@ def choose_model(
 ) -> ModelChoice:
     name, device = settings.served(model) or str(model), device or settings.device
     limits = settings.model_dump(include={"kv_cache_bytes", "step_tokens", "max_pixels", "drafts"})
-    return ModelChoice(model=name, device=device, dtype=dtype, quantize=quantize, **limits)
+    try:
+        return ModelChoice(model=name, device=device, dtype=dtype, quantize=quantize, **limits)
+    except ValueError as error:
+        raise CommandError(error) from None
+
+
+def require_keys_or_loopback(settings: Settings, host: str) -> None:
+    if settings.tenants is None and not is_loopback(host):
+        raise CommandError(f"serving on {host} needs API keys: set LENSQ_TENANTS")
 
 
 def on_stop_signal(action: Callable[[], object]) -> None:

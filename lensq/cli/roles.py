@@ -6,11 +6,16 @@ import logging
 import os
 import threading
 
-from lensq.cli.config import CommandError, choose_model, on_stop_signal, read_settings
+from lensq.cli.config import (
+    CommandError,
+    choose_model,
+    on_stop_signal,
+    read_settings,
+    require_keys_or_loopback,
+)
 from lensq.infra.health import serve_health
 from lensq.infra.logs import start_logging
 from lensq.infra.processes import work_in_long_turns
-from lensq.infra.settings import Settings
 from lensq.infra.store.base import StoreError, UnsafeStoreError
 from lensq.service.services import Services
 
@@ -61,13 +66,6 @@ def run_tasks() -> None:
         serve_health(port, lambda: True)  # it ends if Celery does
     stopped = serve(services, stop)
     os._exit(0 if stopped else 1)  # a normal exit would wait for every task that is under way
-
-
-def require_keys_or_loopback(settings: Settings, host: str) -> None:
-    from lensq.api.auth import is_loopback
-
-    if settings.tenants is None and not is_loopback(host):
-        raise CommandError(f"serving on {host} needs API keys: set LENSQ_TENANTS")
 
 
 def _connect() -> Services:

@@ -7,8 +7,7 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
-from lensq.cli.config import CommandError, on_stop_signal
-from lensq.cli.roles import require_keys_or_loopback
+from lensq.cli.config import CommandError, on_stop_signal, require_keys_or_loopback
 from lensq.infra.logs import start_logging
 from lensq.infra.processes import Tethered, python_module
 from lensq.infra.redis.private_server import private_redis

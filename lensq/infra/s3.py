@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import IO, TYPE_CHECKING, Any, Self
 
-import boto3
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
 from lensq.infra.store.base import StoreError
@@ -170,6 +168,9 @@ _PASSING = {"ExpiredToken", "RequestTimeout", "RequestTimeTooSkewed", "TokenRefr
 
 @cache
 def _client() -> S3Client:
+    import boto3  # it is slow to import, and a service on one machine may never need it
+    from botocore.config import Config
+
     config = Config(
         connect_timeout=5, read_timeout=20, max_pool_connections=64, retries={"mode": "standard"}
     )

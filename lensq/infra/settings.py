@@ -1,6 +1,7 @@
 """The `LENSQ_*` environment variables."""
 
 import base64
+import ipaddress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -43,6 +44,13 @@ WebhookSecret = Annotated[SecretStr, AfterValidator(_is_webhook_secret)]
 
 def default_data_dir() -> Path:
     return Path.home() / ".local" / "share" / "lensq"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 class Tenant(BaseModel):

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Self
 
 from lensq.engine.options import EngineOptions
-from lensq.workers.child import WorkerError
 
 _DEVICES = re.compile(r"auto|all|cuda|cpu(,cpu)*|cuda:\d+(,cuda:\d+)*")
 
@@ -20,14 +19,15 @@ class ModelChoice(EngineOptions):
     worker_devices: tuple[str, ...] = ()  # for one engine: its own device and the others'
 
     def __post_init__(self) -> None:
+        """Raises `ValueError`. The engine checks that the devices exist."""
         names = self.device.split(",")
         if not _DEVICES.fullmatch(self.device):
-            raise WorkerError(
+            raise ValueError(
                 f"the device must be auto, all, cpu, cuda, cuda:N, or a list such as "
                 f"cuda:0,cuda:1 or cpu,cpu; it is {self.device!r}"
             )
         if "cpu" not in names and len({*names}) < len(names):
-            raise WorkerError(f"a GPU takes one engine, but {self.device} names one twice")
+            raise ValueError(f"a GPU takes one engine, but {self.device} names one twice")
 
     def on(self, device: str, devices: list[str]) -> Self:
         """For one engine of a worker. Engines on the CPU share its memory equally."""

@@ -150,6 +150,7 @@ def test_a_batch_without_a_worker_says_so_and_can_be_cancelled(client, tmp_path)
     [
         ("import lensq; lensq.Client", "torch boto3 redis numpy fastapi celery"),
         ("import lensq.cli.main", "pydantic httpx2 rich"),
+        ("import lensq.cli.up", "boto3 fastapi httpx2 numpy"),
     ],
 )
 def test_the_client_and_the_help_load_little(use, unwanted):

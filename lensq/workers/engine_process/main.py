@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,8 +41,11 @@ def main() -> None:
             find_device(name)
         checkpoint = Checkpoint(*choice.source)
         parent.send([LocalCheckpoint(checkpoint.name, str(checkpoint.folder), choice.max_pixels)])
+        # A folder is hashed while it loads. The hub's weights come only once the model is accepted.
+        is_folder = Path(choice.model).is_dir()
+        hashing = ThreadPoolExecutor(1).submit(_digest_of, checkpoint) if is_folder else None
         engine = Engine(checkpoint, choice)
-        files = digest_of_files(_files_of(checkpoint))
+        files = hashing.result() if hashing else _digest_of(checkpoint)
     device, precision = str(engine.runtime.device), engine.runtime.precision
     fingerprint = system_fingerprint(files, precision, choice.max_pixels)
     parent.send([Loaded(device, precision, fingerprint, engine.runtime.step_sequences)])
@@ -52,9 +56,10 @@ def main() -> None:
         parent.send([*engine.take_deltas(), *outcomes, *meter.stats_after(started)])
 
 
-def _files_of(checkpoint: Checkpoint) -> list[Path]:
+def _digest_of(checkpoint: Checkpoint) -> str:
     small = (path for pattern in SMALL_FILES for path in checkpoint.folder.glob(pattern))
-    return [x for x in small if x.is_file() and x.name[0] != "."] + checkpoint.weight_files()
+    visible = [x for x in small if x.is_file() and x.name[0] != "."]
+    return digest_of_files(visible + checkpoint.weight_files())
 
 
 type _Ready = tuple[Request, TokenMask | None] | CancelRequest | Failure

@@ -33,8 +33,7 @@ class Run:
         self._sources = [Image.open(x).convert("RGB") for x in options.images or photo_paths()]
         self._jpegs: dict[object, Iterator[bytes]] = {}
         self._ratios: dict[str, list[float]] = {}
-        first = [replace(self._draw("caption", 1)[0], tokens=16)]
-        choice = options.model, options.dtype
+        first, choice = self._warm_up("caption"), (options.model, options.dtype)
         if options.peer:
             peer = sides.peer(options.peer, options.model, options.peer_command, options.peer_low)
             self._sides["peer"] = Side(stack, peer, first, pauses=True)
@@ -51,7 +50,7 @@ class Run:
     def workload(self, name: str) -> None:
         workload, options = WORKLOADS[name], self._options
         if workload.schema or workload.size:  # a side may compile something for the first
-            self._take_turns([replace(self._draw(name, 1)[0], tokens=16)])
+            self._take_turns(self._warm_up(name))
         rounds, limits = [], []
         for edition in range(options.rounds):
             jobs = self._draw(name, options.jobs or workload.jobs, edition)
@@ -88,6 +87,10 @@ class Run:
         if (kind := (workload.size, workload.pages)) not in self._jpegs:
             self._jpegs[kind] = workload.images(self._sources, self._options.pdf)
         return workload.draw(self._jpegs[kind], jobs, edition)
+
+    def _warm_up(self, name: str) -> list[Job]:
+        """One job, cut short unless its JSON has to close."""
+        return [x if x.workload.schema else replace(x, tokens=16) for x in self._draw(name, 1)]
 
     def _take_turns(self, jobs: list[Job], backwards: bool = False) -> dict[str, Timing]:
         order = list(self._sides)[:: -1 if backwards else 1]

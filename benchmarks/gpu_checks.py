@@ -11,7 +11,7 @@ from benchmarks.timing import answer_all, start_engine
 from benchmarks.workloads import WORKLOADS
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.executor.runtime_config import RuntimeConfig
-from lensq.engine.executor.self_check import check_for
+from lensq.engine.executor.self_check import EVERY_AWQ_TILE, check_for
 from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Message, Sampling
@@ -19,7 +19,7 @@ from lensq.engine.sampling.sampler import SamplerOutput
 from lensq.kernels.check import Shapes
 
 LONG = Shapes(
-    awq_tokens=(1, 19, 100, 200, 300),
+    awq_tokens=EVERY_AWQ_TILE.awq_tokens,
     segments=(1, 64, 729, 1024),
     sequences=((1, 1), (1, 2000), (1, 0), (1, 130), (2, 17), (300, 300), (200, 1100)),
     shared_prefixes=(
@@ -42,7 +42,7 @@ def check_kernels(checkpoint: Checkpoint, device: str) -> str:
     runtime = RuntimeConfig.choose(EngineOptions(device=device), checkpoint.stored_dtype)
     # With the matmul in 8 bits too, where this device has one.
     runtime.kernels.quantize = next(iter(runtime.kernels.quantizations), None)
-    errors = check_for(family_of(checkpoint), checkpoint.awq_group, runtime, LONG)
+    errors = check_for(family_of(checkpoint), checkpoint.awq_group, runtime, lengths=LONG)
     worst = max(errors, key=errors.__getitem__)
     return f"the kernels agree in {runtime.dtype}; the worst is {worst}, {errors[worst]:.1e}"
 

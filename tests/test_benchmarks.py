@@ -12,8 +12,8 @@ from benchmarks.limit import Chip, least_seconds
 from benchmarks.workloads import Timing, require_same_tokens
 from examples.local_service import free_port
 from examples.photos import photo_paths
-from lensq.engine import engine
 from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.executor import startup
 from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.models.family import family_of
 from lensq.kernels.cpu.backend import CpuKernels
@@ -37,7 +37,7 @@ def test_the_gpu_command_runs_to_its_end_on_a_cpu(monkeypatch, capsys):
 
 def test_the_gpu_command_reports_kernels_that_go_wrong_only_in_the_engine(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_checks, "CROWD", 2)
-    monkeypatch.setattr(engine, "check_for", lambda *_: {})
+    monkeypatch.setattr(startup, "check_for", lambda *_: {})
     monkeypatch.setattr(CpuKernels, "tower_rope", lambda self, qkv, cos, sin: qkv)
     run = gpu.Run(tmp_path, "cpu", jobs=1)
     run.family("qwen2")
@@ -70,7 +70,7 @@ def test_the_throughput_command_prints_every_side(tiny, tmp_path, monkeypatch, c
 
 def test_float32_agrees_with_itself_and_a_spoiled_int8_does_not(tiny, monkeypatch, capsys):
     monkeypatch.setattr(agreement, "SAMPLING", replace(agreement.SAMPLING, max_tokens=4))
-    monkeypatch.setattr(engine, "check_for", lambda *_: {})
+    monkeypatch.setattr(startup, "check_for", lambda *_: {})
     monkeypatch.setattr(CpuKernels, "quantizations", ("int8",))
     monkeypatch.setattr(CpuKernels, "int8_linear", lambda self, w, *rest: self.linear(-w, *rest))
     agreement.report(tiny, photo_paths()[:1], "float32", "int8")

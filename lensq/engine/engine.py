@@ -9,14 +9,11 @@ from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.core.cache_manager import KVCacheManager
 from lensq.engine.core.scheduler import Scheduler, SchedulerOutput
 from lensq.engine.core.sequence import Sequence
-from lensq.engine.executor.encoder_cache import EncoderCache
-from lensq.engine.executor.memory import count_blocks
-from lensq.engine.executor.runner import NO_DRAFT, Runner, SampleRow
+from lensq.engine.executor.runner import NO_DRAFT, SampleRow
 from lensq.engine.executor.runtime_config import RuntimeConfig
-from lensq.engine.executor.self_check import check_for
+from lensq.engine.executor.startup import start
 from lensq.engine.inputs.vocabulary import Vocabulary
-from lensq.engine.layers.weights import Weights
-from lensq.engine.models.family import Family, family_of
+from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.outputs.generation import RequestState, SequenceState, TokenBudget
 from lensq.engine.outputs.label_tree import tree_of
@@ -25,7 +22,6 @@ from lensq.engine.request import (
     DEFAULT_MAX_TOKENS,
     Delta,
     Failure,
-    ModelError,
     Request,
     RequestError,
     RequestOutput,
@@ -45,24 +41,12 @@ class Engine:
     def __init__(
         self, checkpoint: Checkpoint, options: EngineOptions, runtime: RuntimeConfig | None = None
     ) -> None:
-        """Raises `ModelError`, or `KernelMismatchError` if this device computes wrongly."""
-        family, awq_group = family_of(checkpoint), checkpoint.awq_group
+        """Raises `ModelError`, or `KernelMismatchError` if nothing computes rightly here."""
+        family = family_of(checkpoint)
         self._generation_config = GenerationConfig(checkpoint)
         stored_dtype = None if family.overflows_float16 else checkpoint.stored_dtype
-        self.runtime = runtime = runtime or RuntimeConfig.choose(options, stored_dtype)
-        check_for(family, awq_group, runtime)
-        kernels, device, dtype = runtime.kernels, runtime.device, runtime.dtype
-        try:
-            weights = Weights(checkpoint.tensors(), kernels, device, dtype, awq_group)
-            encoder, decoder = family.load(weights)
-            weights.finish()
-            blocks = count_blocks(family, encoder, decoder, runtime, options)
-        except torch.OutOfMemoryError as error:
-            raise _no_room(checkpoint, family) from error
-        if blocks < 1:
-            raise _no_room(checkpoint, family)
-        images = EncoderCache(encoder, runtime, options.encoder_cache_bytes)
-        self.runner = Runner(decoder, images, runtime, blocks)
+        runtime = runtime or RuntimeConfig.choose(options, stored_dtype)
+        self.runtime, self.runner, blocks = start(checkpoint, family, options, runtime)
         self.scheduler = Scheduler(
             KVCacheManager(blocks),
             runtime.step_tokens,
@@ -270,10 +254,3 @@ def _budget_for(asked: int | None, free: int) -> TokenBudget:
     """No blocks are reserved for it: an answer takes them as it grows."""
     wanted = asked or DEFAULT_MAX_TOKENS
     return TokenBudget(wanted) if wanted <= free else TokenBudget(free, "context")
-
-
-def _no_room(checkpoint: Checkpoint, family: Family) -> ModelError:
-    advice = "; a lower max_pixels needs less" if family.image_processor.takes_max_pixels else ""
-    return ModelError(
-        f"{checkpoint.name} and its largest image leave no room for a KV cache{advice}"
-    )

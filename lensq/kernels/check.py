@@ -19,10 +19,11 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 EIGHT_BITS = ("int8_linear", "fp8_linear")
 
 Case = Callable[[Kernels], list[Tensor]]
+Recover = Callable[[str, Exception], bool]  # True if it has replaced the operation that failed
 
 
 class KernelMismatchError(RuntimeError):
-    """A tuned kernel disagrees with the reference on this device."""
+    """A tuned kernel or step disagrees with its plain version on this device."""
 
 
 @dataclass(frozen=True)
@@ -229,19 +230,29 @@ def check(
     dtype: torch.dtype,
     operations: tuple[str, ...] = OPERATIONS,
     seed: int = 0,
+    recover: Recover | None = None,
 ) -> dict[str, float]:
     """Return each operation's largest error. Raises `KernelMismatchError` past the tolerance."""
-    cases = Cases(shapes, device, dtype, seed)
-    errors = {}
-    for operation in operations:
-        run = getattr(cases, operation)()
+
+    def compare(operation: str, run: Case) -> float:
         pairs = zip(run(kernels), run(Kernels()), strict=True)
-        errors[operation] = max(_error(tuned, expected) for tuned, expected in pairs)
-        if errors[operation] > (allowed := tolerance(operation, dtype)):
+        error = max(_error(tuned, expected) for tuned, expected in pairs)
+        if error > (allowed := tolerance(operation, dtype)):
             raise KernelMismatchError(
                 f"{type(kernels).__name__}.{operation} is off the reference by "
-                f"{errors[operation]:.2g} in {dtype} on {device}; {allowed} is allowed"
+                f"{error:.2g} in {dtype} on {device}; {allowed} is allowed"
             )
+        return error
+
+    cases, errors = Cases(shapes, device, dtype, seed), {}
+    for operation in operations:
+        run = getattr(cases, operation)()
+        try:
+            errors[operation] = compare(operation, run)
+        except Exception as error:  # such as a kernel that does not compile
+            if not (recover and recover(operation, error)):
+                raise
+            errors[operation] = compare(operation, run)
     return errors
 
 

@@ -40,6 +40,10 @@ class Kernels:
         """`function`, which may call any of the kernels, for each of some items of equal cost."""
         return [function(item) for item in items]
 
+    def fall_back(self, operation: str) -> bool:
+        """Leave an operation that failed its check to PyTorch. False if it has no fallback."""
+        return False
+
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
@@ -144,8 +148,8 @@ class Kernels:
             keys, values = _gather(cache, metadata.block_tables[index], context)
             positions = torch.arange(context, device=queries.device)
             if context:
-                hidden = positions > positions[rows.start - rows.stop :, None]
-                attended[rows] = _attend(queries[rows], keys, values, hidden)
+                visible = positions <= positions[rows.start - rows.stop :, None]
+                attended[rows] = self._attend(queries[rows], keys, values, visible)
         return attended
 
     def tower_attention(
@@ -156,8 +160,24 @@ class Kernels:
         Each input is [tokens, heads, head_size], and may be a view with any stride over tokens.
         """
         parts = zip(*(x.split(segments.lengths) for x in (queries, keys, values)), strict=True)
-        attended = [_attend(q, k.transpose(0, 1), v.transpose(0, 1), None) for q, k, v in parts]
+        attended = [
+            self._attend(q, k.transpose(0, 1), v.transpose(0, 1), None) for q, k, v in parts
+        ]
         return torch.cat(attended).to(queries.dtype).contiguous()
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        group = queries.shape[1] // keys.shape[0]
+        keys, values = (x.float().repeat_interleave(group, dim=0) for x in (keys, values))
+        scores = torch.einsum("qhd,hkd->hqk", queries.float(), keys) * queries.shape[-1] ** -0.5
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf)
+        return torch.einsum("hqk,hkd->qhd", scores.softmax(dim=-1), values)
+
+
+def to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in E4M3, and their scales."""
+    scales = _scales(rows, FP8_MOST)
+    return (rows / scales).to(torch.float8_e4m3fn), scales
 
 
 def _rounded_linear(
@@ -178,8 +198,8 @@ def _round_to_int8(rows: Tensor) -> Tensor:
 
 
 def _round_to_fp8(rows: Tensor) -> Tensor:
-    scales = _scales(rows, FP8_MOST)
-    return (rows / scales).to(torch.float8_e4m3fn).float() * scales
+    rounded, scales = to_fp8(rows)
+    return rounded.float() * scales
 
 
 def _scales(rows: Tensor, most: float) -> Tensor:
@@ -201,12 +221,3 @@ def _gather(cache: Tensor, table: Tensor, context: int) -> Tensor:
     """A sequence's keys and values, out of their blocks: [2, kv_heads, context, head_size]."""
     blocks = cache.index_select(1, table[: blocks_for(context)])
     return blocks.transpose(1, 2).flatten(2, 3)[:, :, :context]
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None) -> Tensor:
-    group = queries.shape[1] // keys.shape[0]
-    keys, values = (x.float().repeat_interleave(group, dim=0) for x in (keys, values))
-    scores = torch.einsum("qhd,hkd->hqk", queries.float(), keys) * queries.shape[-1] ** -0.5
-    if hidden is not None:
-        scores = scores.masked_fill(hidden, -torch.inf)
-    return torch.einsum("hqk,hkd->qhd", scores.softmax(dim=-1), values)

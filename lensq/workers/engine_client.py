@@ -96,6 +96,7 @@ class EngineClient:
         elif loaded.fingerprint != self.loaded.result().fingerprint:
             raise WorkerError(f"{self._choice.model} changed while in use; start again")
         self._state.stuck, self._state.loading_since = False, None
+        self._state.fallbacks = loaded.fallbacks
 
     async def _serve(self, child: Child) -> None:
         seconds = STEP_SECONDS * (CPU_SLOWNESS if self.loaded.result().device == "cpu" else 1)

@@ -17,6 +17,7 @@ class EngineHealth:
     stuck: bool = False  # from when the engine freezes or overruns, until another has loaded
     loading_since: float | None = None
     kv_used: float = 0
+    fallbacks: tuple[str, ...] = ()
 
 
 @dataclass
@@ -35,6 +36,10 @@ class WorkerHealth:
     @property
     def kv_used(self) -> float:
         return fmean(engine.kv_used for engine in self.engines)
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return tuple(part for engine in self.engines for part in engine.fallbacks)
 
     def add_stats(self, engine: EngineHealth, stats: EngineStats) -> None:
         counts = dict(vars(stats))

@@ -55,3 +55,4 @@ class Loaded:
     dtype: str
     fingerprint: str  # the `system_fingerprint` of its answers
     step_sequences: int
+    fallbacks: tuple[str, ...] = ()  # parts that failed their check, and run as plain PyTorch

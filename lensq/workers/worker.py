@@ -101,12 +101,11 @@ class Worker:
     async def _report(self) -> None:
         fleet, health = self._services.fleet, self._pipeline.health
         report = partial(fleet.report_worker, self._model, self._name)
+        seconds = self._services.settings.claim_seconds
         while True:
             health.beat_at, counts, health.counts = time.monotonic(), health.counts, Counter()
             with suppress(QueueError):
-                await asyncio.to_thread(
-                    report, health.kv_used, self._services.settings.claim_seconds
-                )
+                await asyncio.to_thread(report, health.kv_used, seconds, health.fallbacks)
                 await asyncio.to_thread(fleet.add, self._model, counts)
             await asyncio.sleep(BEAT_SECONDS)
 

@@ -260,3 +260,4 @@ def test_the_metrics_add_up_the_work_of_the_whole_service(api, tiny):
     names = ("cached_tokens", "engine_busy_seconds", "engine_idle_seconds", "rows")
     eventually(lambda: all(metrics()[f"lensq_{name}_total"] > 0 for name in names))
     assert metrics()["lensq_workers"] == 1
+    assert metrics()["lensq_fallback_workers"] == 0

@@ -8,7 +8,7 @@ import torch
 from lensq.engine import engine
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.core import scheduler
-from lensq.engine.executor import memory
+from lensq.engine.executor import memory, startup
 from lensq.engine.models.family import family_of
 from lensq.engine.request import RequestError, Sampling
 from lensq.kernels.shared_prefixes import SIZE
@@ -32,6 +32,7 @@ def test_the_padded_buffers_that_graphs_replay_give_the_same_answers(tiny):
         return lambda: replays.append(run())
 
     driver = Driver(tiny, step_sequences=7, step_tokens=90, runtime={"capture": capture})
+    replays.clear()  # those of the check at start
     # Answers of different lengths, so that the batch shrinks and leaves stale rows behind.
     lengths = [6, 2, 6, 3, 6, 4, 6, 6]
     ids = [
@@ -51,7 +52,8 @@ def test_the_padded_buffers_that_graphs_replay_give_the_same_answers(tiny):
 @pytest.mark.slow
 def test_rows_that_share_an_instruction_are_grouped_in_padded_graphs(tiny, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(engine, "check_for", lambda *_: {})  # slow in the interpreter
+    for check in ("check_for", "check_graphs"):  # slow in the interpreter
+        monkeypatch.setattr(startup, check, lambda *_: None)
     runtime = {} if torch.cuda.is_available() else {"capture": lambda run: run}
     driver = Driver(tiny, 60, runtime, kernels="triton", device="auto", step_sequences=4)
     conversations = [ask("x y z " * 20 + end) for end in ("one", "and two", "three!", "4")]
@@ -61,7 +63,7 @@ def test_rows_that_share_an_instruction_are_grouped_in_padded_graphs(tiny, monke
         expected, count = reference(tiny, conversations[int(request_id)]), len(answer.token_ids)
         cut = {"token_ids": expected.token_ids[:count], "logprobs": expected.logprobs[:count]}
         assert_same(seen(answer), replace(expected, **cut))
-    assert driver.engine.runner._graphs._shared_prefixes[:4, SIZE].tolist() == [3, 3, 3, 0]
+    assert driver.engine.runner.graphs._shared_prefixes[:4, SIZE].tolist() == [3, 3, 3, 0]
 
 
 def test_padding_rows_write_nothing_to_the_cache(tiny):
@@ -71,7 +73,7 @@ def test_padding_rows_write_nothing_to_the_cache(tiny):
     while not driver.engine.step():
         pass
     caches = driver.engine.runner._caches
-    driver.engine.runner._graphs._buffers.token_ids.numpy()[3] += 1
+    driver.engine.runner.graphs._buffers.token_ids.numpy()[3] += 1
     before = torch.stack(caches).nan_to_num()
     driver.engine.step()
     changed = (torch.stack(caches).nan_to_num() != before).any(dim=(0, 1, 3, 5))

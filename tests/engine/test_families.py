@@ -16,9 +16,8 @@ from safetensors.torch import save_file
 
 from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import PUBLISHED, TINY
-from lensq.engine import engine
 from lensq.engine.checkpoint import Checkpoint
-from lensq.engine.executor import memory
+from lensq.engine.executor import memory, startup
 from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.layers.weights import Weights
@@ -190,7 +189,8 @@ def test_the_tiny_models_notice_a_mirrored_image_and_shifted_positions(models, n
 def test_a_whole_model_matches_on_the_triton_kernels_with_padded_decode_buffers(
     models, name, monkeypatch
 ):
-    monkeypatch.setattr(engine, "check_for", lambda *_: {})  # slow in the interpreter
+    for check in ("check_for", "check_graphs"):  # slow in the interpreter
+        monkeypatch.setattr(startup, check, lambda *_: None)
     runtime = {} if torch.cuda.is_available() else {"capture": lambda run: run}
     driver = Driver(models(name), 60, runtime, kernels="triton", device="auto", step_sequences=3)
     conversations = [ask(Picture(60, 40, detail="low"), "Hi"), ask("Only text")]

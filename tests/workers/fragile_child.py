@@ -46,7 +46,7 @@ def engine():
     parent = Parent()
     parent.receive()
     parent.send([LocalCheckpoint("", "", None)])
-    parent.send([Loaded("cuda:0", "", "", 1)])
+    parent.send([Loaded("cuda:0", "", "", 1, ("graphs",))])
     while True:
         for command in parent.receive():
             if isinstance(command, AddRequest):

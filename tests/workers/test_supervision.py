@@ -7,12 +7,15 @@ import psutil
 import pytest
 
 from examples.local_service import free_port
+from lensq.api.routes.monitoring import metrics
 from lensq.engine.request import Sampling
 from lensq.infra.health import serve_health
 from lensq.infra.ipc import SharedMemory
+from lensq.infra.settings import Settings
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
-from lensq.workers import child, engine_client, preprocessor_pool
+from lensq.service.services import Services
+from lensq.workers import child, engine_client, preprocessor_pool, worker
 from lensq.workers.health import WorkerHealth
 from lensq.workers.model_choice import ModelChoice
 from lensq.workers.pipeline import Row, open_pipeline
@@ -87,6 +90,21 @@ def test_a_job_that_brings_the_engine_down_twice_alone_fails_alone(starts, word,
     assert [outcome.code for outcome in outcomes] == ["a", "engine_error", "b", "c"]
     assert cause in outcomes[1].message
     assert len(starts) == 4  # it died once in company and twice alone
+
+
+def test_an_engines_fallbacks_reach_the_metrics(starts, tmp_path, redis_url):
+    services = Services.connect(Settings(store=str(tmp_path), redis_url=redis_url, models=["m"]))
+
+    def counted():
+        return b'lensq_fallback_workers{model="m"} 1.0' in metrics(services).body
+
+    async def scenario():
+        working = worker.serve(services, ModelChoice(model="m"), WorkerHealth(), asyncio.Event())
+        await beside(working, [asyncio.to_thread(eventually, counted)])
+
+    assert not counted()
+    asyncio.run(scenario())
+    assert services.fleet.fallbacks("m") == [["graphs"]]
 
 
 def test_a_frozen_engine_fails_the_health_check_until_another_has_loaded(starts, monkeypatch):

@@ -23,6 +23,7 @@ GAUGES = {
     "oldest_job_seconds": "Age of the oldest open single job",
     "stalled_batch_seconds": "The longest that an open batch has gone without a result",
     "workers": "Live workers",
+    "fallback_workers": "Live workers on which a kernel, the graphs or overlap failed its check",
     "kv_used_ratio": "Mean share of the workers' KV caches that is held",
 }
 COUNTERS = {
@@ -68,6 +69,7 @@ class _Totals(Collector):
                 "oldest_job_seconds": left.oldest_seconds,
                 "stalled_batch_seconds": left.stalled_seconds,
                 "workers": left.workers,
+                "fallback_workers": len(fleet.fallbacks(model)),
                 "kv_used_ratio": fmean(fleet.kv_used(model) or [0]),
             }
         for name, meaning in (GAUGES | COUNTERS).items():

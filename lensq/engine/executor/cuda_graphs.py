@@ -14,6 +14,8 @@ from lensq.kernels.shared_prefixes import COLUMNS
 Replay = Callable[[], object]
 Capture = Callable[[Replay], Replay]
 
+SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 4096, 32))  # in rows
+
 
 def cuda_capture() -> Capture:
     """The only part that needs a GPU. Its graphs share one pool, since they never run together."""
@@ -22,7 +24,8 @@ def cuda_capture() -> Capture:
     def capture(run: Replay) -> Replay:
         run()  # kernels cannot compile during a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool):
+        # The outer block restores the stream, which torch 2.11 does not after a failed capture.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=pool):
             run()
         return graph.replay
 
@@ -41,8 +44,7 @@ class DecodeGraphs:
         self._buffers = buffers
         self._shared_prefixes = buffers.token_ids.new_zeros(most, COLUMNS)
         self._hidden = forward(buffers)
-        sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, most, 32))
-        self._sizes = [size for size in sizes if size < most] + [most]
+        self._sizes = [size for size in SIZES if size < most] + [most]
         self._replays = {
             (size, shared_prefixes is not None): capture(
                 partial(_run, forward, buffers.first(size, shared_prefixes), self._hidden[:size])

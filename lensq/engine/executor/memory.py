@@ -13,10 +13,11 @@ from lensq.engine.layers.decoder import Decoder, ImageRows
 from lensq.engine.models.family import Encoder, Family
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import Sampling
+from lensq.engine.sampling.logits_processors import LogitsControls
 from lensq.engine.sampling.sampler import SamplerOutput
 from lensq.kernels.blocks import blocks_for
 
-GPU_SHARE = 0.9  # the rest is for graphs and fragmentation
+GPU_SHARE, GPU_LEAST_SPARE = 0.9, 2**29  # what is spare is for graphs and fragmentation
 CPU_SHARE, CPU_MOST = 0.125, 0.5  # a host's memory has other users
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -34,9 +35,8 @@ def count_blocks(
     if options.kv_cache_bytes is not None:
         room: float = options.kv_cache_bytes
     elif runtime.device.type == "cuda":
-        torch.cuda.empty_cache()
-        profile_run(family, encoder, decoder, runtime)  # torch's allocator keeps hold of the peak
-        room = GPU_SHARE * torch.cuda.mem_get_info(runtime.device)[0] - options.encoder_cache_bytes
+        free = _free_device_bytes(family, encoder, decoder, runtime, options.encoder_cache_bytes)
+        room = min(GPU_SHARE * free, free - GPU_LEAST_SPARE)
     else:
         free = int(options.memory_share * _free_host_bytes()) - options.encoder_cache_bytes
         free -= encoder_bytes(family, runtime)
@@ -44,19 +44,16 @@ def count_blocks(
     return min(runtime.step_sequences * context, int(room // block))
 
 
-def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: RuntimeConfig) -> None:
-    """Run the encoder, the decoder and the sampler once, each at its largest."""
-    device, sequences, largest = (
-        runtime.device,
-        runtime.step_rows,
-        family.image_processor.largest_crop(),
-    )
+def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: RuntimeConfig) -> int:
+    """Run the encoder, the decoder and the sampler once, each at its largest.
+
+    Returns the bytes of one row of the encoder's output.
+    """
+    device, sequences = runtime.device, runtime.step_rows
     tokens = max(runtime.step_tokens, sequences + 1)
-    pack = [torch.from_numpy(largest.pixels).to(device)] * _pack_size(family, runtime)
-    # A step holds its own rows, and may end one image and start another.
-    held = encoder(pack)[0].repeat(2 + tokens // largest.length, 1)
-    encoder(pack)
-    levels = held[:tokens].clone().view(tokens, -1, decoder.config.width)
+    pixels = torch.from_numpy(family.image_processor.largest_crop().pixels)
+    row = encoder([pixels.to(device) for _ in range(_pack_size(family, runtime))])[0][0].clone()
+    levels = row.repeat(tokens, 1).view(tokens, -1, decoder.config.width)
     images = ImageRows(torch.arange(tokens, device=device), levels)
     caches = [levels.new_zeros(spec.shape(1)) for spec in decoder.config.cache_specs]
     # All but the last sequence are padding. The last has the other tokens, and reads one block.
@@ -67,8 +64,26 @@ def profile_run(family: Family, encoder: Encoder, decoder: Decoder, runtime: Run
         metadata, slots=text.metadata.slots, decodes=sequences - 1, longest_query=rest
     )
     logits = decoder.head(decoder(text.token_ids, text.positions, metadata, caches, images))
-    costliest = Sampling(temperature=100, top_p=0.99, top_logprobs=20)
-    SamplerOutput(logits, [costliest] * sequences, [0.0] * sequences).read()
+    costliest = Sampling(temperature=100, top_p=0.99, top_k=300, top_logprobs=20)
+    controls = LogitsControls(b"\xff" * math.ceil(logits.shape[1] / 8), [0], {0: 1}, probes=[0])
+    controlled = dict.fromkeys(range(sequences), controls)
+    SamplerOutput(logits, [costliest] * sequences, [0.0] * sequences, controlled).read()
+    return row.nbytes
+
+
+def _free_device_bytes(
+    family: Family, encoder: Encoder, decoder: Decoder, runtime: RuntimeConfig, cache_limit: int
+) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        row = profile_run(family, encoder, decoder, runtime)
+    except torch.OutOfMemoryError:
+        return 0
+    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    # The encoder cache keeps a half-prefilled image even past its limit, and a step its own rows.
+    cached = max(cache_limit, row * family.image_processor.largest_crop().length)
+    return torch.cuda.mem_get_info()[0] - peak - cached - row * runtime.step_tokens
 
 
 def encoder_bytes(family: Family, runtime: RuntimeConfig) -> int:

@@ -20,7 +20,6 @@ from lensq.engine.layers.decoder import Decoder, ImageRows
 from lensq.engine.request import Sampling
 from lensq.engine.sampling.logits_processors import LogitsControls
 from lensq.engine.sampling.sampler import SampledToken, SamplerOutput
-from lensq.kernels.blocks import blocks_for
 from lensq.kernels.huge_pages import Slabs
 from lensq.kernels.transfers import upload
 
@@ -46,12 +45,8 @@ class Runner:
         self._decoder, self._runtime, self._device = decoder, runtime, runtime.device
         empty = Slabs().empty if self._device.type == "cpu" else self._empty
         self._caches = [empty(x.shape(blocks), runtime.dtype) for x in decoder.config.cache_specs]
-        self._forward = partial(_forward, decoder, self._caches)
-        self._graphs = None
-        if runtime.capture:
-            width = min(blocks, blocks_for(decoder.config.context))
-            buffers = StepInputs.padding(runtime.step_rows, width, self._device)
-            self._graphs = DecodeGraphs(self._forward, buffers, runtime.capture)
+        self.forward = partial(_forward, decoder, self._caches)
+        self.graphs: DecodeGraphs | None = None  # set once they have passed their check
         self._hidden, self._last_rows = torch.empty(0), list[int]()
         self._choices: SamplerOutput | None = None
         self._feedback: Feedback | None = None
@@ -59,7 +54,7 @@ class Runner:
     def submit(self, plan: Plan) -> None:
         """Queue the forward pass. Pending tokens come from the step that was last sampled."""
         images = self._image_rows(plan)
-        replays = self._graphs and not images
+        replays = self.graphs and not images
         if replays and sum(scheduled.length for scheduled in plan) <= self._runtime.step_rows:
             short = len(plan)
         else:
@@ -67,7 +62,7 @@ class Runner:
             replays = False
         inputs, self._last_rows = StepInputs.of(plan, short, self._device, self._feedback)
         self._hidden = (
-            self._graphs(inputs) if self._graphs and replays else self._forward(inputs, images)
+            self.graphs(inputs) if self.graphs and replays else self.forward(inputs, images)
         )
 
     def sample(self, rows: list[SampleRow]) -> None:
@@ -76,7 +71,7 @@ class Runner:
         controlled = {n: own for n, own in enumerate(controls) if own}
         self._choices = SamplerOutput(self.logits(rows), [*settings], [*draws], controlled)
         if self._runtime.overlap:
-            self._feedback = _verify(self._choices.token_ids, np.array(drafts))
+            self._feedback = verify_drafts(self._choices.token_ids, np.array(drafts))
 
     def logits(self, rows: list[SampleRow]) -> Tensor:
         wanted = np.array([self._last_rows[row.scheduled] + row.depth for row in rows])
@@ -116,7 +111,7 @@ def _forward(
     return decoder(inputs.token_ids, inputs.positions, inputs.metadata, caches, images)
 
 
-def _verify(token_ids: Tensor, drafts: np.ndarray) -> Feedback:
+def verify_drafts(token_ids: Tensor, drafts: np.ndarray) -> Feedback:
     """On the device, find each sequence's first row whose token differs from its draft."""
     lasts = np.flatnonzero(drafts == NO_DRAFT)
     if len(lasts) == len(drafts):

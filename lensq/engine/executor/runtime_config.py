@@ -1,5 +1,6 @@
 """Everything that is chosen once by device: precision, kernels and the size of a step."""
 
+import os
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,10 +14,11 @@ from lensq.kernels.reference import Kernels
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 QUANTIZATIONS = {
     "int8": ("a CPU with AVX-512 VNNI", ("bfloat16", "float32")),
-    "fp8": ("a GPU of compute capability 8.9 or more", ("bfloat16",)),
+    "fp8": ("a GPU of compute capability 9.0 or more, or 8.9 with torch 2.12", ("bfloat16",)),
 }
 MIB = 2**20
 GPU_ADMIT_SHARE, GPU_STEP_COST = 1 / 8, 256
+SMALL_CARD = 32 * 2**30  # bytes; on less, smaller steps leave more for the KV cache
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,20 @@ class RuntimeConfig:
     overlap: bool  # whether a step is queued before the one before it is read
     admit_share: float  # of the seats, which must be free before more sequences start
     step_cost: int  # reading the weights once takes as long as computing this many tokens
+    fallbacks: tuple[str, ...] = ()  # parts that failed their check, and run as plain PyTorch
 
     @classmethod
     def choose(cls, options: EngineOptions, stored_dtype: str | None = None) -> Self:
         device = find_device(options.device)
         gpu = device.type == "cuda"
+        step_tokens, pack_bytes = 512, MIB
         if gpu:
+            # Memory that one tensor frees can then serve any other, whatever its size.
+            if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+                torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
             torch.cuda.set_device(device)
+            small = torch.cuda.get_device_properties(device).total_memory < SMALL_CARD
+            step_tokens, pack_bytes = (2048, 8 * MIB) if small else (8192, 32 * MIB)
             if torch.cuda.get_device_capability() < (8, 0):
                 raise ModelError(
                     f"{torch.cuda.get_device_name()} is older than compute capability 8.0, "
@@ -53,9 +62,9 @@ class RuntimeConfig:
             device=device,
             dtype=dtype,
             kernels=kernels,
-            step_tokens=options.step_tokens or (8192 if gpu else 512),
+            step_tokens=options.step_tokens or step_tokens,
             step_sequences=options.step_sequences or (256 if gpu else 64),
-            pack_bytes=32 * MIB if gpu else MIB,
+            pack_bytes=pack_bytes,
             capture=cuda_capture() if graphs else None,
             overlap=graphs,
             admit_share=GPU_ADMIT_SHARE if graphs else 0,

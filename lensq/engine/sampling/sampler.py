@@ -47,8 +47,9 @@ class SamplerOutput:
         ]:
             tokens[upload(rows, device)] = _likeliest(_scores(logits, rows, settings, controls))
         if rows := [n for n, s in enumerate(settings) if s.temperature]:
-            scores, own = _scores(logits, rows, settings, controls), [settings[n] for n in rows]
-            tokens[upload(rows, device)] = _sample(scores, own, [draws[n] for n in rows])
+            own, own_draws = [settings[n] for n in rows], [draws[n] for n in rows]
+            drawn = _sample(_scores(logits, rows, settings, controls), own, own_draws)
+            tokens[upload(rows, device)] = drawn
         self._tops = {n: k for n, s in enumerate(settings) if (k := s.top_logprobs) is not None}
         if self._tops:
             index = upload(list(self._tops), device)
@@ -117,13 +118,15 @@ def _sample(scores: Tensor, settings: list[Sampling], draws: list[float]) -> Ten
     ]
     device = scores.device
     temperature, top_p, min_p, uniform = upload(table, device).split(1, dim=-1)
-    scores = (scores - scores.amax(dim=-1, keepdim=True)) / temperature
+    scores.sub_(scores.amax(dim=-1, keepdim=True)).div_(temperature)
     if top_k := {n: k for n, s in enumerate(settings) if (k := s.top_k) and k < scores.shape[-1]}:
         index, counts = upload([list(top_k), list(top_k.values())], device)
         own = scores[index]
         least = own.topk(max(top_k.values())).values.gather(-1, counts[:, None] - 1)
         scores[index] = own.masked_fill_(own < least, -math.inf)
+        del own
     weights = scores.softmax(dim=-1)
+    del scores  # each of these is a float for every token of every row
     if rows := [n for n, s in enumerate(settings) if s.top_p not in (None, 1)]:
         index = upload(rows, device)
         few = all(top_k.get(n, math.inf) <= LIKELY for n in rows)
@@ -145,7 +148,7 @@ def _nucleus(weights: Tensor, top_p: Tensor, few: bool) -> Tensor:
             return weights * (weights >= _cut(ranked, top_p))
     slices = zip(weights.split(SORTED_ROWS), top_p.split(SORTED_ROWS), strict=True)
     cuts = [_cut(rows.sort(descending=True).values, own) for rows, own in slices]
-    return weights * (weights >= torch.cat(cuts))
+    return weights.masked_fill_(weights < torch.cat(cuts), 0)
 
 
 def _cut(ranked: Tensor, top_p: Tensor) -> Tensor:
@@ -155,6 +158,8 @@ def _cut(ranked: Tensor, top_p: Tensor) -> Tensor:
 
 def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
     """Invert the running sum. The target is in (0, total], so a weight of 0 is never drawn."""
-    running = weights.cumsum(dim=-1)
+    # CUDA sums a lone row by another method, whose rounding varies from run to run.
+    rows = len(weights) if weights.is_cpu else max(2, len(weights))
+    running = weights.expand(rows, -1).cumsum(dim=-1)[: len(weights)]
     target = (1 - uniform).clamp(min=1e-7) * running[:, -1:]
     return torch.searchsorted(running, target).flatten().clamp(max=weights.shape[-1] - 1)

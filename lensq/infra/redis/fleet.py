@@ -32,8 +32,21 @@ class Fleet(RedisClient):
         found = self._redis.hgetall(f"lensq:fleet:totals:{model}")
         return {name: float(count) for name, count in found.items()}
 
-    def report_worker(self, model: str, worker: str, kv_used: float, seconds: float) -> None:
+    def report_worker(
+        self,
+        model: str,
+        worker: str,
+        kv_used: float,
+        seconds: float,
+        fallbacks: tuple[str, ...] = (),
+    ) -> None:
         self._report(f"lensq:fleet:workers:{model}", worker, kv_used, seconds)
+        if fallbacks:
+            self._report(f"lensq:fleet:fallbacks:{model}", worker, fallbacks, seconds)
+
+    def fallbacks(self, model: str) -> list[list[str]]:
+        """For each live worker that has any, the parts of its engine that run as plain PyTorch."""
+        return self._reports(f"lensq:fleet:fallbacks:{model}")
 
     def workers(self, model: str) -> int:
         return len(self.kv_used(model))

@@ -1,9 +1,12 @@
 """The kernel interface, served by Triton and cuBLAS."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from lensq.kernels.awq import AwqWeight
+from lensq.kernels.fallback import FallbackKernels
 from lensq.kernels.layout import AttentionMetadata, Segments
 from lensq.kernels.reference import ACTIVATIONS, Activation, Kernels, Linear
 from lensq.kernels.triton import fp8_linear as fp8
@@ -27,7 +30,17 @@ class TritonKernels(Kernels):
 
     def __init__(self) -> None:
         self.chip = Chip.current()
-        self.quantizations = ("fp8",) if self.chip.capability >= fp8.LEAST_CAPABILITY else ()
+        # Before 2.12, torch's fp8 matmul is reported to hang sm_89 off the default stream.
+        least = fp8.LEAST_CAPABILITY if torch.__version__ >= "2.12" else 90
+        self.quantizations = ("fp8",) if self.chip.capability >= least else ()
+        self._shares_prefixes = True
+
+    def fall_back(self, operation: str) -> bool:
+        if operation == "grouped_attention":  # each sequence then reads the prefix for itself
+            self._shares_prefixes = False
+        else:
+            setattr(self, operation, getattr(FallbackKernels(), operation))
+        return True
 
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
@@ -84,6 +97,8 @@ class TritonKernels(Kernels):
         self, queries: Tensor, cache: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
         attended = torch.empty_like(queries)
+        if not self._shares_prefixes:
+            metadata = replace(metadata, shared_prefixes=None)
         if metadata.decodes:
             attend_decodes(queries, cache, metadata, attended, self.chip)
         if metadata.decodes < metadata.block_tables.shape[0]:

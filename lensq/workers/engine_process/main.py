@@ -46,9 +46,10 @@ def main() -> None:
         hashing = ThreadPoolExecutor(1).submit(_digest_of, checkpoint) if is_folder else None
         engine = Engine(checkpoint, choice)
         files = hashing.result() if hashing else _digest_of(checkpoint)
-    device, precision = str(engine.runtime.device), engine.runtime.precision
+    runtime = engine.runtime
+    device, precision = str(runtime.device), runtime.precision
     fingerprint = system_fingerprint(files, precision, choice.max_pixels)
-    parent.send([Loaded(device, precision, fingerprint, engine.runtime.step_sequences)])
+    parent.send([Loaded(device, precision, fingerprint, runtime.step_sequences, runtime.fallbacks)])
     inbox, meter = _Inbox(parent, engine.vocabulary), _Meter(engine.scheduler)
     while True:
         refused, started = inbox.deliver_to(engine), time.monotonic()

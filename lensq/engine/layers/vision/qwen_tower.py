@@ -82,20 +82,22 @@ class QwenTower:
             return tokens[order].view(-1, per_patch[0].shape[-1])
 
         x = self._embed(arranged(grids).repeat(1, FRAMES))
-        residual = torch.zeros_like(x, dtype=torch.float32)
-        if self._table is not None:
-            residual += arranged([_resampled(self._table, grid) for grid in grids])
+        if self._table is None:
+            residual = torch.zeros_like(x, dtype=torch.float32)
+        else:
+            residual = arranged([_resampled(self._table, grid) for grid in grids])
         positions = arranged([_coordinates(grid) for grid in grids])
         angles = (positions[:, :, None] * self._frequencies).flatten(1)
         rotation = angles.cos(), angles.sin()
         whole = Segments.of(tuple(len(grid) * grid.shape[1] for grid in grids), device)
-        windows, levels = Segments.of(window_lengths, device), []
+        windows, levels, by_row = Segments.of(window_lengths, device), [], order.argsort()
+        del grids, angles  # the layers need the room
         for n, layer in enumerate(self._layers):
             x = layer(x, residual, whole if n in self._config.whole_layers else windows, rotation)
             if n in self._taps:
-                levels.append(self._taps[n](x, residual))
-        rows = torch.cat([self._merger(x, residual), *levels], dim=1)
-        return list(rows[order.argsort()].split([length // MERGE**2 for length in whole.lengths]))
+                levels.append(self._taps[n](x, residual)[by_row])
+        rows = torch.cat([self._merger(x, residual)[by_row], *levels], dim=1)
+        return list(rows.split([length // MERGE**2 for length in whole.lengths]))
 
     def _windows(self, grids: list[Tensor]) -> tuple[Tensor, tuple[int, ...]]:
         """All tokens in order of window, and each window's patches. Edge windows are smaller."""

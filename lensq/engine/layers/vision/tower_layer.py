@@ -11,6 +11,8 @@ from lensq.engine.request import ModelError
 from lensq.kernels.layout import Segments
 from lensq.kernels.reference import ACTIVATIONS, Activation
 
+Rotation = tuple[Tensor, Tensor]  # cosines and sines
+
 ALIGNMENT = 64  # the kernels are slow on an MLP whose width is no multiple of this
 
 
@@ -50,6 +52,10 @@ class TowerConfig:
     def head_size(self) -> int:
         return self.width // self.heads
 
+    @property
+    def padded_inner(self) -> int:
+        return self.inner + -self.inner % ALIGNMENT
+
 
 @dataclass(frozen=True)
 class LayerNames:
@@ -78,7 +84,7 @@ class Norm:
 
 class TowerLayer:
     def __init__(self, config: TowerConfig, names: LayerNames, weights: Weights) -> None:
-        width, inner, spare = config.width, config.inner, -config.inner % ALIGNMENT
+        width, inner, spare = config.width, config.inner, config.padded_inner - config.inner
         self._kernels, self._config, weights = weights.kernels, config, weights.for_tower()
         self._attention_norm, self._mlp_norm = (
             Norm(weights.under(name), width, config.eps, config.rms_norms) for name in names.norms
@@ -92,17 +98,18 @@ class TowerLayer:
         self._down = weights.linear({names.down: width}, inner, True, padding=(spare, 0))
 
     def __call__(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        segments: Segments,
-        rotation: tuple[Tensor, Tensor] | None = None,
+        self, x: Tensor, residual: Tensor, segments: Segments, rotation: Rotation | None = None
     ) -> Tensor:
         """The layer's input is `residual + x`, and its output `residual` plus what it returns."""
-        kernels = self._kernels
+        x = self._mlp_norm(self._out(self._attend(x, residual, segments, rotation)), residual)
+        x = self._up(x)
+        return self._down(x if self._config.activation else self._kernels.gated_silu(x))
+
+    def _attend(
+        self, x: Tensor, residual: Tensor, segments: Segments, rotation: Rotation | None
+    ) -> Tensor:
+        """A method of its own, so that `qkv` is freed before the MLP needs room."""
         qkv = self._qkv(self._attention_norm(x, residual)).view(len(x), 3, self._config.heads, -1)
         if rotation:
-            qkv = kernels.tower_rope(qkv, *rotation)
-        x = kernels.tower_attention(qkv[:, 0], qkv[:, 1], qkv[:, 2], segments).flatten(1)
-        x = self._up(self._mlp_norm(self._out(x), residual))
-        return self._down(x if self._config.activation else kernels.gated_silu(x))
+            qkv = self._kernels.tower_rope(qkv, *rotation)
+        return self._kernels.tower_attention(qkv[:, 0], qkv[:, 1], qkv[:, 2], segments).flatten(1)

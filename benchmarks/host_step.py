@@ -15,6 +15,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -69,14 +70,15 @@ class StubbedEngine:
             admit_share=GPU_ADMIT_SHARE,
             step_cost=GPU_STEP_COST * drafts,
         )
-        self.engine, self.totals = Engine(checkpoint, options, runtime), Counter[Any]()
+        with patch("lensq.engine.executor.startup.check_graphs"):  # these graphs compute nothing
+            self.engine, self.totals = Engine(checkpoint, options, runtime), Counter[Any]()
         self._step_seconds, self._waited = step_seconds, 0.0
         self._busy_until = self._sampled_at = 0.0
         runner: Any = self.engine.runner
         table = torch.randn(10_000, self.engine.vocabulary.size)
         table[:, [*self.engine.vocabulary.end_tokens]] = -100
         runner._decoder.head = lambda x: table[torch.randint(len(table), (len(x),))]
-        runner._forward, runner.images.rows = self._forward, lambda x: [self._image(x)]
+        runner.forward, runner.images.rows = self._forward, lambda x: [self._image(x)]
         self._width = runner._decoder.config.width
         self._after(runner, "submit", self._queue)
         self._after(runner, "sample", self._mark)

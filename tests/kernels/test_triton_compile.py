@@ -16,19 +16,21 @@ from lensq.kernels import triton as triton_kernels
 
 pytestmark = pytest.mark.slow
 
-# The most shared memory that one program may have: A100; L4 and L40S; H100.
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+# The most shared memory that one program may have: A100; A10; L4 and L40S; H100; B200; RTX 5090.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # The two 16-bit types launch the same tiles, and so does float32 on every chip. So each set of
 # tiles is built once on the chip with the least shared memory, and each chip and type appears.
 TARGETS = [(90, "bfloat16"), (89, "bfloat16"), (89, "float32"), (80, "float16")]
+# These use the same tiles again, so only the largest of each kernel is built.
+TARGETS += [(chip, "bfloat16", "largest") for chip in (86, 100, 120)] + [(90, "float16", "largest")]
 PRODUCTS = {"_decode", "_prefix", "_prefill", "_tower", "_multiply"}
 # Room for values parked outside the main loop. Tiles that are too large spill far more.
 SPILLED_BYTES = 256
 
 
-def compile_for(capability, dtype):
+def compile_for(*target):
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.triton_compile", str(capability), dtype]
+    command = [sys.executable, "-m", "tests.kernels.triton_compile", *map(str, target)]
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
     return [json.loads(line) for line in output.splitlines()]
 
@@ -59,7 +61,9 @@ def test_every_kernel_that_is_launched_is_compiled(kernels, target):
 
 
 def test_kernels_fit_shared_memory(kernels, target):
-    assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[target[0]]] == []
+    assert [
+        kernel for kernel in kernels if kernel["shared_bytes"] > 1024 * SHARED_KIB[target[0]]
+    ] == []
 
 
 def test_kernels_barely_spill(kernels):

@@ -1,6 +1,7 @@
 """Compile what `TritonKernels` launches for a chip that is not here.
 
 `python -m tests.kernels.triton_compile 90 float16` prints a JSON line for each kernel compiled.
+With `largest` after it, each kernel is built only at the size that needs the most of a chip.
 The real launch code runs off the device, and Triton's own launcher derives each specialisation and
 hands it to `triton.compile`. Only the driver, which names the target, and the launch are replaced.
 """
@@ -112,19 +113,19 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def launch_everything(kernels, capability, dtype, step):
+def launch_everything(kernels, capability, dtype, step, sizes=slice(None)):
     kernels.chip = Chip(capability)
     for operation, models in MODELS.items():
         if operation == "fp8_linear" and (capability < 89 or dtype != torch.bfloat16):
             continue
-        for shapes in models:
+        for shapes in models[sizes]:
             cases = BlankCases(replace(shapes, **step), torch.device("cpu"), dtype, seed=0)
             getattr(cases, operation)()(kernels)
 
 
-def launch_awq(kernels, dtype, layers, token_counts):
+def launch_awq(kernels, dtype, layers, token_counts, groups=AWQ_GROUP_SIZES):
     with torch.device("meta"):
-        for (inputs, outputs), group in product(layers, AWQ_GROUP_SIZES):
+        for (inputs, outputs), group in product(layers, groups):
             words = torch.empty(inputs, outputs // 8, dtype=torch.int32)
             scales = torch.empty(inputs // group, outputs, dtype=torch.float16)
             weight = AwqWeight(words, words[: len(scales)], scales)
@@ -145,22 +146,25 @@ def describe(kernel, constants):
         "shared_bytes": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": "mma.sync" in ptx or "mma_async" in ptx,
+        "tensor_cores": any(name in ptx for name in ("mma.sync", "mma_async", "tcgen05.mma")),
         "prefetches": "cp.async.cg" in ptx,
     }
 
 
-def main(capability, dtype):
+def main(capability, dtype, largest):
     compiled = compile_instead_of_launching(capability)
-    launch_everything(TritonKernels(), capability, dtype, {})
-    launch_awq(TritonKernels(), dtype, AWQ_LAYERS[:1], [*AWQ_ROWS, AWQ_ROWS[-1] + 1])
+    sizes = slice(-1 if largest else 0, None)
+    launch_everything(TritonKernels(), capability, dtype, {}, sizes)
+    token_counts = [*AWQ_ROWS[sizes], AWQ_ROWS[-1] + 1]
+    launch_awq(TritonKernels(), dtype, AWQ_LAYERS[:1], token_counts, AWQ_GROUP_SIZES[sizes])
     warm = set(compiled)
-    launch_awq(TritonKernels(), dtype, AWQ_LAYERS, [1, 2, 17, 48, 100, 255, 4096])
-    for step in OTHER_STEPS:
-        launch_everything(Misaligned(), capability, dtype, step)
+    if not largest:  # what Triton specialises on is the same for every chip
+        launch_awq(TritonKernels(), dtype, AWQ_LAYERS, [1, 2, 17, 48, 100, 255, 4096])
+        for step in OTHER_STEPS:
+            launch_everything(Misaligned(), capability, dtype, step)
     for key, (kernel, constants) in compiled.items():
         print(json.dumps({**describe(kernel, constants), "recompiled": key not in warm}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3:] == ["largest"])

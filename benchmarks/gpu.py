@@ -1,14 +1,17 @@
 """Check and time lensq on a GPU, with random weights at real sizes and no network.
 
-Needs only torch, Triton, transformers, NumPy and Pillow. Exits with an error if a check fails.
+Needs only torch, Triton, transformers, NumPy and Pillow. It ends with a short report, and exits
+with an error if a check fails or an engine falls back to plain PyTorch.
 """
 
 import argparse
+import logging
 import random
 import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice, repeat
 from pathlib import Path
@@ -18,7 +21,9 @@ from PIL import Image
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks import gpu_checks
-from benchmarks.gpu_attention import time_decode_attention
+from benchmarks.gpu_attention import time_attention
+from benchmarks.gpu_levers import WARM_UP, time_levers
+from benchmarks.gpu_report import Report
 from benchmarks.limit import Chip, least_seconds, measure_chip
 from benchmarks.peer import Peer
 from benchmarks.random_models.checkpoints import RandomCheckpoint
@@ -36,19 +41,24 @@ FAMILIES += ["LLaVA-1.5-7B", "MiniCPM-Llama3-V-2.5"]
 JOBS = {"caption": 512, "tiled": 64}
 TARGET = 0.6  # of the limit, for SmolVLM and for `TIMED_IN_FULL`
 TIMED_IN_FULL = ("Qwen2-VL-2B", "Qwen3-VL-2B")
+LEVER_JOBS = 768  # three times what runs together
 FEW_JOBS = 64  # for transformers, and for the larger models
-LAST_START_SECONDS = 6.5 * 60
+LAST_START_SECONDS = 8 * 60
 ROW = "{:10}" + "{:>14}" * 5
 
 
 class Run:
     def __init__(self, folder: Path, device: str, jobs: int | None) -> None:
-        self.problems: list[str] = []
+        self.report = Report(device)
         self._folder, self._device, self._jobs = folder, device, jobs
         self._started = time.monotonic()
         blotches = Image.frombytes("RGB", (32, 24), random.Random(0).randbytes(32 * 24 * 3))
         self._jpegs = distinct_jpegs([blotches.resize((640, 480))])
         self._photo = next(distinct_jpegs([blotches.resize((4032, 3024))]))
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
 
     @cached_property
     def _chip(self) -> Chip:
@@ -63,18 +73,20 @@ class Run:
             name, gpu_checks.check_against_transformers, checkpoint, self._device, self._take(9)
         )
         self._step(name, gpu_checks.check_eight_bits, checkpoint, self._device, self._take(3))
-        self._step(name, self._attention, checkpoint)
-        self._step(name, self._compare_speed, checkpoint)
+        self._time(name, self._attention, checkpoint)
+        self._time(name, self._compare_speed, checkpoint)
+        files = self._take((self._jobs or LEVER_JOBS) + WARM_UP)
+        self._time(name, time_levers, checkpoint, self._device, files)
 
     def family(self, name: str) -> None:
-        if time.monotonic() - self._started > LAST_START_SECONDS:
-            self.problems.append(f"{name} was not run, for lack of time; name it with --families")
+        if self.seconds > LAST_START_SECONDS:
+            self.report.left_out.append(name)
             return
         self._check(name)
         checkpoint = RandomCheckpoint(self._folder / name, SPECS[name], self._device)
         if name in TIMED_IN_FULL:
-            self._step(name, self._attention, checkpoint)
-        self._step(name, self._speed, checkpoint, name in TIMED_IN_FULL)
+            self._time(name, self._attention, checkpoint)
+        self._time(name, self._speed, checkpoint, name in TIMED_IN_FULL)
 
     def _check(self, name: str) -> None:
         """At real widths and three layers deep, so that float32 fits any card."""
@@ -85,7 +97,7 @@ class Run:
         self._step(name, gpu_checks.check_engine, checkpoint, self._device, self._take(3))
 
     def _attention(self, checkpoint: RandomCheckpoint) -> str:
-        return time_decode_attention(checkpoint, self._device, self._chip)
+        return time_attention(checkpoint, self._device, self._chip)
 
     def _speed(self, checkpoint: RandomCheckpoint, in_full: bool) -> str:
         engine, input_processor = start_engine(checkpoint, device=self._device)
@@ -145,15 +157,24 @@ class Run:
         return "\n".join([*lines, f"the target is a share of {TARGET:.0%}"])
 
     def _step(self, name: str, action: Callable[..., str], *arguments: object) -> None:
+        self.report.passed += bool(self._try(name, action, *arguments))
+
+    def _time(self, name: str, action: Callable[..., str], *arguments: object) -> None:
+        if found := self._try(name, action, *arguments):
+            self.report.figures.append(f"{name}: {found}")
+
+    def _try(self, name: str, action: Callable[..., str], *arguments: object) -> str | None:
         """A step that fails is reported, and the others still run."""
+        found = None
         try:
             found = action(*arguments)
         except Exception as error:
             traceback.print_exc()
-            found = f"FAILED: {error}"
-            self.problems.append(f"{name}: {found}")
-        print(f"[{time.monotonic() - self._started:3.0f} s] {name}: {found}", flush=True)
-        torch.cuda.empty_cache()
+            self.report.problems.append(f"{name}, {action.__name__.strip('_')}: {error}")
+        print(f"[{self.seconds:3.0f} s] {name}: {found or 'FAILED'}", flush=True)
+        with suppress(RuntimeError):  # the report is still wanted after the device is lost
+            torch.cuda.empty_cache()
+        return found
 
     def _take(self, count: int) -> list[bytes]:
         return list(islice(self._jpegs, count))
@@ -167,18 +188,21 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="cpu tries this command out")
     parser.add_argument("--jobs", type=int, help=f"default: {JOBS}")
     options = parser.parse_args()
-    if options.device != "cpu":
-        if not torch.cuda.is_available():
-            raise SystemExit("there is no CUDA device here")
-        print(f"{torch.cuda.get_device_name(options.device)}, torch {torch.__version__}")
+    if options.device != "cpu" and not torch.cuda.is_available():
+        raise SystemExit("there is no CUDA device here")
     disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        run = Run(Path(folder), options.device, options.jobs)
-        run.beside_transformers(options.model)
-        for name in options.families:
-            run.family(name)
-    if run.problems:
-        raise SystemExit("\n".join(run.problems))
+        run, log = Run(Path(folder), options.device, options.jobs), logging.getLogger("lensq")
+        log.addHandler(run.report)
+        try:
+            run.beside_transformers(options.model)
+            for name in options.families:
+                run.family(name)
+        finally:
+            log.removeHandler(run.report)
+            print(f"\n{run.report.text(run.seconds)}")
+    if run.report.problems:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -61,9 +61,17 @@ def answer_all(
     sampling: Sampling | list[Sampling],
     masks: Masks = lambda _: None,
 ) -> list[RequestOutput]:
-    for n, prompt in enumerate(prompts):
-        own = sampling[n] if isinstance(sampling, list) else sampling
-        engine.add(Request(str(n), prompt, own), masks(n))
+    own = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
+    requests = [Request(str(n), prompt, own[n]) for n, prompt in enumerate(prompts)]
+    return finish_all(engine, requests, masks)
+
+
+def finish_all(
+    engine: Engine, requests: list[Request], masks: Masks = lambda _: None
+) -> list[RequestOutput]:
+    """Their ids are numbers, and the answers come in that order."""
+    for n, request in enumerate(requests):
+        engine.add(request, masks(n))
     answers = []
     while engine.busy:
         for outcome in engine.step():

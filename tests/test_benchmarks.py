@@ -1,15 +1,17 @@
 """The benchmarks run, on the tiny model. No figure is judged here."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
-from benchmarks import agreement, gpu, gpu_checks, throughput
+from benchmarks import agreement, gpu, gpu_checks, gpu_levers, throughput
 from benchmarks.accuracy import __main__ as accuracy
 from benchmarks.limit import Chip, least_seconds
-from benchmarks.workloads import Timing, require_same_tokens
+from benchmarks.workloads import WORKLOADS, Timing, require_same_tokens
 from examples.local_service import free_port
 from examples.photos import photo_paths
 from lensq.engine.checkpoint import Checkpoint
@@ -17,6 +19,7 @@ from lensq.engine.executor import startup
 from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.models.family import family_of
 from lensq.kernels.cpu.backend import CpuKernels
+from tests.support.engine_driver import Driver
 from tests.support.samples import Picture, ask, for_engine
 
 pytestmark = pytest.mark.slow
@@ -24,15 +27,41 @@ pytestmark = pytest.mark.slow
 
 def test_the_gpu_command_runs_to_its_end_on_a_cpu(monkeypatch, capsys):
     monkeypatch.setattr(gpu_checks, "CROWD", 20)
+    monkeypatch.setitem(WORKLOADS, "caption", replace(WORKLOADS["caption"], tokens=8))
     options = ["--device", "cpu", "--model", "smolvlm", "--families", "qwen3", "awq", "--jobs", "2"]
     monkeypatch.setattr(sys, "argv", ["gpu", *options])
     gpu.main()
-    out = capsys.readouterr().out
+    out, report, _ = capsys.readouterr().out.split("```")
     assert out.count("kernels agree") == 3
     assert out.count("100.0% of the reference's tokens") == 3
     assert out.count("caption jobs/s") == 2
     assert out.count("\ncaption ") == 1
     assert out.count("\ntiled ") == 1
+    assert re.search(r"tower [\d.]+, prefill [\d.]+, decode [\d.]+", report)
+    assert all(re.search(rf"{lever}[a-z ]* \d", report) for lever in gpu_levers.OFF)
+    assert f"torch {torch.__version__}" in report
+    assert "9 checks passed, 0 problems" in report
+    assert len(report.splitlines()) < 20
+
+
+@pytest.mark.parametrize("lever", ["graphs", "overlap", "grouped admission", "drafts"])
+def test_a_lever_is_timed_against_an_engine_that_lacks_only_that(tiny, monkeypatch, lever):
+    monkeypatch.setattr(gpu_levers, "Engine", lambda checkpoint, options, runtime: runtime)
+    on, off = (gpu_levers._engine(Checkpoint(tiny), "cpu", x) for x in (None, lever))
+    lost = [name for name, value in vars(on).items() if value and not getattr(off, name)]
+    assert lost == [*gpu_levers.OFF[lever]]
+
+
+def test_the_gpu_command_fails_and_says_so_where_an_engine_falls_back(tiny, monkeypatch, capsys):
+    def start(self, name):
+        monkeypatch.setattr(startup, "check_overlap", lambda _: 1 / 0)
+        Driver(tiny, runtime={"overlap": True}, kernels="reference")
+
+    monkeypatch.setattr(gpu.Run, "beside_transformers", start)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--device", "cpu", "--families"])
+    with pytest.raises(SystemExit, match="1"):
+        gpu.main()
+    assert "PROBLEM overlap falls back" in capsys.readouterr().out.split("```")[1]
 
 
 def test_the_gpu_command_reports_kernels_that_go_wrong_only_in_the_engine(tmp_path, monkeypatch):
@@ -41,8 +70,8 @@ def test_the_gpu_command_reports_kernels_that_go_wrong_only_in_the_engine(tmp_pa
     monkeypatch.setattr(CpuKernels, "tower_rope", lambda self, qkv, cos, sin: qkv)
     run = gpu.Run(tmp_path, "cpu", jobs=1)
     run.family("qwen2")
-    assert "tower_rope" in run.problems[0]
-    assert "the engine has" in run.problems[1]
+    assert "tower_rope" in run.report.problems[0]
+    assert "the engine has" in run.report.problems[1]
 
 
 def test_the_gpu_command_needs_none_of_the_services_libraries():

@@ -1,6 +1,7 @@
 """A Redis for one machine, which only its owner can reach and which keeps nothing on disk."""
 
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -21,15 +22,21 @@ def private_redis() -> Iterator[str]:
     if not program:
         raise QueueError("there is no redis-server on PATH; install Redis or set LENSQ_REDIS_URL")
     with tempfile.TemporaryDirectory(prefix="lensq-") as folder:
-        socket = Path(folder) / "redis"
-        options = ["--port", "0", "--unixsocket", str(socket), "--dir", folder, "--save", ""]
+        path = Path(folder) / "redis"
+        options = ["--port", "0", "--unixsocket", str(path), "--dir", folder, "--save", ""]
         server = Tethered([program, *options], stdout=subprocess.DEVNULL)
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not socket.exists():
+            while not _listens(path):
                 if server.exit_code() is not None or time.monotonic() > deadline:
-                    raise QueueError(f"{program} did not start on {socket}")
+                    raise QueueError(f"{program} did not start on {path}")
                 time.sleep(0.01)
-            yield f"unix://{socket}"
+            yield f"unix://{path}"
         finally:
             server.stop()
+
+
+def _listens(path: Path) -> bool:
+    """The file appears a moment before Redis takes connections."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0

@@ -45,7 +45,7 @@ def _tiled_prompt(tiles: int) -> Prompt:
     return Prompt([0] * (64 * tiles + 80), tuple(spans))
 
 
-def _build(messages: Iterable[Message], _label_list: str, /, tiles: int = 0, **_: object) -> Prompt:
+def _build(messages: Iterable[Message], _hint: object, /, tiles: int = 0, **_: object) -> Prompt:
     """`chat_template_kwargs={"tiles": 13}` asks for a prompt as large as SmolVLM's for a photo."""
     if tiles:
         return _tiled_prompt(tiles)

@@ -5,9 +5,8 @@ from benchmarks.timing import start_engine
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.request import Request, RequestOutput
 from lensq.grammar.masks import Grammars
-from lensq.protocol.format_hint import label_hint_for
 from lensq.protocol.recipe import Recipe
-from lensq.workers.adapter import label_list_of, sampling_of, turns_of
+from lensq.workers.adapter import prompt_task_of, sampling_of
 from lensq.workers.preprocess.messages import Messages
 
 
@@ -20,12 +19,10 @@ class Asker:
         """Each call with its picture."""
         for number, (png, call) in enumerate(calls):
             chat = Recipe.model_validate(call | {"detail": self._detail}).request(url="")
-            prompt = self._input_processor.build(
-                Messages(turns_of(chat, [png])), label_list_of(chat)
-            )
-            labels, letters = tuple(chat.labels or ()), label_hint_for(chat).letters
+            task = prompt_task_of(chat, [png], tenant="")
+            prompt = self._input_processor.build(Messages(task.turns), task.hint)
             request = Request(
-                str(number), prompt, sampling_of(chat), labels=labels, letters=letters
+                str(number), prompt, sampling_of(chat), labels=tuple(chat.labels or ())
             )
             schema = chat.schema_text()
             self._engine.add(request, self._grammars.mask(schema) if schema else None)

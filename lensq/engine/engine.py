@@ -21,7 +21,7 @@ from lensq.engine.models.family import Family, family_of
 from lensq.engine.options import EngineOptions
 from lensq.engine.outputs.generation import RequestState, TokenBudget
 from lensq.engine.outputs.label_tree import tree_of
-from lensq.engine.outputs.labels import DebiasedLabelScorer, LabelScorer
+from lensq.engine.outputs.labels import EnsembleLabelScorer, LabelScorer
 from lensq.engine.request import (
     DEFAULT_MAX_TOKENS,
     Delta,
@@ -81,7 +81,7 @@ class Engine:
         self._vocabulary = Vocabulary(
             checkpoint, family.image_processor.end_tokens, family.decoder.vocabulary
         )
-        self._states: dict[str, RequestState | LabelScorer | DebiasedLabelScorer] = {}
+        self._states: dict[str, RequestState | LabelScorer | EnsembleLabelScorer] = {}
         self._deltas: list[Delta] = []
         self._ended: list[RequestOutput | Failure] = []
         self._pending_step: PendingStep | None = None
@@ -99,17 +99,13 @@ class Engine:
         """Raises `RequestError` unless the request could finish on an empty engine."""
         if request.id in self._states:
             raise ValueError(f"request {request.id} is already in the engine")
-        state: RequestState | LabelScorer | DebiasedLabelScorer
+        state: RequestState | LabelScorer | EnsembleLabelScorer
         request, asked = self._generation_config.apply(request), request.sampling.max_tokens
         if request.labels:
-            depth = tree_of(request.labels, request.letters, self._vocabulary).depth
+            depth = tree_of(request.labels, request.prompt.letters, self._vocabulary).depth
             free = self._free_after(request, depth, "the longest label has") - depth
-            if unlisted := request.prompt.unlisted:
-                state = DebiasedLabelScorer(
-                    request, unlisted, _budget_for(asked, free), self._vocabulary
-                )
-            else:
-                state = LabelScorer(request, _budget_for(asked, free), self._vocabulary)
+            scorer = EnsembleLabelScorer if request.prompt.voters else LabelScorer
+            state = scorer(request, _budget_for(asked, free), self._vocabulary)
         else:
             budget = _budget_for(asked, self._free_after(request, asked, "max_tokens is"))
             # A scheduled sequence of several tokens would take the whole step off its CUDA graph.
@@ -240,7 +236,7 @@ class Engine:
 
     def _free_after(self, request: Request, asked: int | None, wording: str) -> int:
         """How many tokens fit after the prompt. Raises `RequestError` if that is under `asked`."""
-        prompt = len(request.prompt.token_ids)
+        prompt = max(len(x.token_ids) for x in (request.prompt, *request.prompt.voters))
         limit, bound = min(
             (self._config.context, "the model's context"),
             (self.scheduler.pool.size * BLOCK_TOKENS, "this worker's KV cache"),

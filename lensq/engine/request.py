@@ -62,6 +62,17 @@ class Message:
 
 
 @dataclass(frozen=True)
+class FormatHint:
+    """The last user message ends with `question` and, on a new line, `text`."""
+
+    question: str = ""
+    text: str = ""
+    letters: str = ""
+    # For a small model's prompt and then its voters: text before and after `question`, and letters.
+    small: tuple[tuple[str, str, str], ...] = ()
+
+
+@dataclass(frozen=True)
 class ImageSpan:
     """A run of prompt positions that the encoder fills from `pixels` and from nothing else.
 
@@ -86,7 +97,8 @@ class Prompt:
     # Each token's place on RoPE's axes, [tokens, 3]. None where that is its index on all three.
     positions: npt.NDArray[np.int32] | None = None
     thinking: Thinking | None = None
-    unlisted: "Prompt | None" = None  # for a small model: the same without its list of labels
+    letters: str = ""  # one for each label, if the prompt lists them as multiple choice
+    voters: tuple["Prompt", ...] = ()  # other wordings, which then decide between the labels
 
 
 @dataclass(frozen=True)
@@ -144,7 +156,6 @@ class Request:
     bulk: bool = False  # others may go ahead of it
     labels: tuple[str, ...] = ()  # if any, the answer is the likeliest of them
     stream: bool = False  # deltas run ahead of its answer
-    letters: str = ""  # one for each label, if the prompt lists them as multiple choice
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from lensq.protocol.chat import ChatRequest
 
 FIELDS_HEADING = "Return a JSON object with these keys:"
 LIST_HEADING = "Return a JSON array of objects with these keys:"
+BRIEFLY = "\nGive a very brief answer."
 NO_LABEL = "none of these"  # a last choice, whose probability is what `label_coverage` lacks
 CATCH_ALLS = {NO_LABEL, "none", "neither", "other", "others", "something else", "unknown"}
 SEARCHED_CHARACTERS = 16_384  # at the end of a conversation, for the labels
@@ -27,36 +28,30 @@ MOST_VALUES = 32  # of an enum that is listed
 _WORD = re.compile(r"\w+")
 
 
-class LabelHint(NamedTuple):
-    text: str = ""
-    lists_names: bool = False  # a list of labels so short that a model might say one unprompted
+class Wording(NamedTuple):
+    before: str  # the question
+    after: str
     letters: str = ""  # that stand for the labels
 
 
-class SchemaHint(NamedTuple):
-    text: str
-    described: bool  # whether the schema has any description
+class Hint(NamedTuple):
+    text: str = ""  # for a line after the question
+    letters: str = ""
+    small: tuple[Wording, ...] = ()  # for a small model instead; see `Prompt.voters`
+    described: bool = False  # whether a schema has any description
 
 
-def hint_for(request: ChatRequest) -> str:
-    """What to add to the last user message. Empty if there is nothing to tell."""
-    if request.format_hint is False:
-        return ""
-    if request.labels:
-        return label_hint_for(request).text
-    if form := request.response_format and request.response_format.json_schema:
-        hint = schema_hint(form.schema_, form.description)
-        return hint.text if hint.described else ""
-    return ""
-
-
-def label_hint_for(request: ChatRequest) -> LabelHint:
+def hint_for(request: ChatRequest) -> Hint:
     """Nothing is added to a prompt that names every label, since it may say what they mean."""
-    if not request.labels or request.format_hint is False:
-        return LabelHint()
-    texts = (x.text for turn in request.messages for x in turn.content if x.type == "text")
-    labels, said = tuple(request.labels), _words(" ".join(texts)[-SEARCHED_CHARACTERS:])
-    return LabelHint() if all(_words(x) in said for x in labels) else label_hint(labels)
+    if request.format_hint is False:
+        return Hint()
+    if labels := tuple(request.labels or ()):
+        texts = (x.text for turn in request.messages for x in turn.content if x.type == "text")
+        said = _words(" ".join(texts)[-SEARCHED_CHARACTERS:])
+        return Hint() if all(_words(x) in said for x in labels) else label_hint(labels)
+    form = request.response_format and request.response_format.json_schema
+    hint = schema_hint(form.schema_, form.description) if form else Hint()
+    return hint if hint.described else Hint()
 
 
 def _words(text: str) -> str:
@@ -69,24 +64,32 @@ def with_hint(prompt: str, hint: str) -> str:
 
 
 @lru_cache(maxsize=64)  # the rows of a batch repeat one list
-def label_hint(labels: tuple[str, ...]) -> LabelHint:
-    """Multiple choice, which models are trained on, unless letters run out or are labels."""
+def label_hint(labels: tuple[str, ...]) -> Hint:
+    """Multiple choice, which models are trained on, unless letters run out or are labels.
+
+    A small model favours some places in a list and is drawn to `NO_LABEL`. So the usual hint only
+    measures its coverage, and it votes with the list in both orders and with no list.
+    """
     names = neutral_spellings(labels)
     others = [x for x in names if x.casefold() not in ("yes", "no")]
     if len(others) == len(names) - 2:
         *most, last = ["yes", "no", *others]
+        options = f"{', '.join(most)} or {last}."
         # Without "Please", SmolVLM2 says yes too often.
-        return LabelHint(f"Please answer {', '.join(most)} or {last}.")
-    short = all(len(name.split()) <= 2 for name in names)
-    choices = dict(zip(ascii_uppercase, [*names, NO_LABEL], strict=False))
-    if len(choices) <= len(names) or {x.rstrip(".!").upper() for x in names} & {*choices}:
-        return LabelHint(f"Answer with one of: {', '.join(names)}.", short)
-    if CATCH_ALLS & {x.casefold() for x in names}:
-        choices.popitem()
-    lines = "".join(f"{letter}. {name}\n" for letter, name in choices.items())
-    return LabelHint(
-        f"Choices:\n{lines}Answer with the letter.", short, ascii_uppercase[: len(names)]
-    )
+        return Hint(f"Please answer {options}", "", (Wording("Question: ", f"\nAnswer {options}"),))
+    taken = {x.rstrip(".!").upper() for x in names} & {*ascii_uppercase[: len(names) + 1]}
+    letters = "" if taken or len(names) >= len(ascii_uppercase) else ascii_uppercase[: len(names)]
+    is_closed = not letters or CATCH_ALLS & {x.casefold() for x in names}
+    usual = _listed(names if is_closed else [*names, NO_LABEL], letters)
+    voters = _listed(names, letters), _listed(names[::-1], letters[::-1]), Wording("", BRIEFLY)
+    return Hint(usual.after.lstrip(), letters, (usual, *voters))
+
+
+def _listed(names: list[str], letters: str) -> Wording:
+    if not letters:
+        return Wording("", f"\nAnswer with one of: {', '.join(names)}.")
+    lines = "".join(f"{x}. {name}\n" for x, name in zip(ascii_uppercase, names, strict=False))
+    return Wording("", f"\nChoices:\n{lines}Answer with the letter.", letters)
 
 
 def neutral_spellings(labels: tuple[str, ...]) -> list[str]:
@@ -100,12 +103,12 @@ def neutral_spellings(labels: tuple[str, ...]) -> list[str]:
     return names if len({x.casefold() for x in names}) == len(names) else list(labels)
 
 
-def schema_hint(schema: dict[str, Any], description: str | None = None) -> SchemaHint:
+def schema_hint(schema: dict[str, Any], description: str | None = None) -> Hint:
     return _schema_hint(to_json(schema), description)
 
 
 @lru_cache(maxsize=64)
-def _schema_hint(text: bytes, description: str | None) -> SchemaHint:
+def _schema_hint(text: bytes, description: str | None) -> Hint:
     """A line for each field, indented under its parent. The schema need not be a valid one."""
     root = json.loads(text)
     notes, fields, described = [description] if description else [], [], bool(description)
@@ -121,13 +124,16 @@ def _schema_hint(text: bytes, description: str | None) -> SchemaHint:
         else:
             # After a colon, a small model would copy the description as the value.
             about = "; ".join(filter(None, [meaning.rstrip("."), _choices(parts)]))
-            line = f'{"  " * min(depth, MOST_INDENTS)}- "{name}"'
-            fields.append(f"{line} ({about})" if about else line)
+            fields.append((min(depth, MOST_INDENTS), name, about and f" ({about})"))
         inner = [x for part in parts if isinstance(x := part.get("properties"), dict)]
         todo += reversed([(depth + 1, *field) for own in inner for field in own.items()])
     heading = LIST_HEADING if root.get("type") == "array" else FIELDS_HEADING
-    lines = [*notes, heading, *fields] if fields else notes
-    return SchemaHint("\n".join(lines), described)
+    lines = [f'{"  " * depth}- "{name}"{about}' for depth, name, about in fields]
+    hint = Hint("\n".join([*notes, heading, *lines] if fields else notes), described=described)
+    if heading == LIST_HEADING or {depth for depth, *_ in fields} != {0}:
+        return hint
+    sentence = f"Give JSON with {', '.join(name + about for _, name, about in fields)}."
+    return hint._replace(small=(Wording("", " ".join(["", *notes, sentence])),))
 
 
 def _parts(schema: Any, root: Any, listed: set[int]) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,7 @@ import itertools
 import time
 from functools import lru_cache
 
-from lensq.engine.request import Delta, Logprob, RequestOutput, Sampling
+from lensq.engine.request import Delta, FormatHint, Logprob, RequestOutput, Sampling
 from lensq.infra.sandbox import Payload
 from lensq.media.source import ImageSource
 from lensq.protocol.chat import ChatRequest
@@ -19,19 +19,14 @@ from lensq.protocol.completion import (
     TopLogprob,
     Usage,
 )
-from lensq.protocol.format_hint import hint_for, label_hint_for, with_hint
-from lensq.workers.protocol import AddRequest, BuildPrompt, Part, Turn
+from lensq.protocol.format_hint import hint_for, with_hint
+from lensq.workers.protocol import AddRequest, BuildPrompt, Turn
 
 _request_ids = map(str, itertools.count())
 _sampling = lru_cache(64)(Sampling)  # rows with equal settings share one, which is pickled once
 
 
 def prompt_task_of(request: ChatRequest, images: list[ImageSource], tenant: str) -> BuildPrompt:
-    turns, template_kwargs = turns_of(request, images), request.chat_template_kwargs or {}
-    return BuildPrompt(turns, tenant, label_list_of(request), template_kwargs)
-
-
-def turns_of(request: ChatRequest, images: list[ImageSource]) -> list[Turn]:
     sources = iter(images)
     turns: list[Turn] = [
         (
@@ -46,23 +41,14 @@ def turns_of(request: ChatRequest, images: list[ImageSource]) -> list[Turn]:
         )
         for message in request.messages
     ]
-    if hint := hint_for(request):
-        _append(hint, next((x for x in reversed(turns) if x[0] == "user"), turns[-1])[1])
-    return turns
-
-
-def label_list_of(request: ChatRequest) -> str:
-    """The end of the last user turn, if that is a list of the labels."""
-    hint = label_hint_for(request)
-    return hint.text if hint.lists_names else ""
-
-
-def _append(hint: str, parts: list[Part]) -> None:
-    """Templates differ in what they put between two texts, so the hint joins the last one."""
-    if isinstance(parts[-1], str):
-        parts[-1] = with_hint(parts[-1], hint)
-    else:
-        parts.append(hint)
+    hint, question = hint_for(request), ""
+    if hint.text:
+        # Templates differ in what they put between two texts, so the hint joins the last one.
+        parts = next((x for x in reversed(turns) if x[0] == "user"), turns[-1])[1]
+        question = str(parts.pop()) if isinstance(parts[-1], str) else ""
+        parts.append(with_hint(question, hint.text))
+    told = FormatHint(question.strip(), hint.text, hint.letters, hint.small)
+    return BuildPrompt(turns, tenant, told, request.chat_template_kwargs or {})
 
 
 def engine_request_of(
@@ -76,7 +62,6 @@ def engine_request_of(
         bulk=bulk,
         labels=tuple(request.labels or ()),
         stream=stream,
-        letters=label_hint_for(request).letters,
         schema=request.schema_text(),
     )
 

@@ -40,11 +40,12 @@ class _Index(BaseModel):
     spans: list[_Span]
     positions: NonNegativeInt | None  # an offset into the block
     thinking: Thinking | None
-    unlisted: _Index | None
+    letters: Annotated[str, Field(pattern="^[A-Z]{0,26}$")]
+    voters: list[_Index]
 
 
 class _Packer:
-    """Writes an array once, however many spans of the prompt and of `unlisted` use it."""
+    """Writes an array once, however many spans of the prompt and of its voters use it."""
 
     def __init__(self) -> None:
         self.pieces, self.size, self._offsets = list[Buffer](), 0, dict[int, int]()
@@ -59,7 +60,8 @@ class _Packer:
             ],
             "positions": None if prompt.positions is None else self._add(prompt.positions),
             "thinking": prompt.thinking,
-            "unlisted": prompt.unlisted and self.index_of(prompt.unlisted),
+            "letters": prompt.letters,
+            "voters": [*map(self.index_of, prompt.voters)],
         }
 
     def _add(self, array: NDArray[Any]) -> int:
@@ -112,5 +114,5 @@ def _prompt_of(index: _Index, block: memoryview, vocabulary_size: int) -> Prompt
         positions = np.frombuffer(block, np.int32, 3 * tokens, index.positions).reshape(-1, 3)
         if positions.min() < 0 or positions.max() >= tokens:
             raise ValueError("a position is outside the prompt")
-    unlisted = _prompt_of(index.unlisted, block, vocabulary_size) if index.unlisted else None
-    return Prompt(index.token_ids, tuple(spans), positions, index.thinking, unlisted)
+    voters = tuple(_prompt_of(voter, block, vocabulary_size) for voter in index.voters)
+    return Prompt(index.token_ids, tuple(spans), positions, index.thinking, index.letters, voters)

@@ -23,6 +23,7 @@ from pydantic import Field, TypeAdapter
 from lensq.engine.request import (
     Delta,
     Failure,
+    FormatHint,
     ImageDetail,
     Prompt,
     Request,
@@ -62,7 +63,7 @@ class Ready:
 class BuildPrompt:
     turns: list[Turn]
     tenant: str
-    label_list: str  # the end of the last user turn, if that lists the labels
+    hint: FormatHint
     template_kwargs: dict[str, Any]
 
 
@@ -103,7 +104,6 @@ class AddRequest:
     bulk: bool = False
     labels: tuple[str, ...] = ()
     stream: bool = False
-    letters: str = ""
     schema: bytes | None = None  # JSON
 
     def with_prompt(self, prompt: Prompt) -> Request:

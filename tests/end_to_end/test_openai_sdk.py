@@ -16,7 +16,7 @@ from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import TINY
 from examples.local_service import local_service
 from lensq.engine.checkpoint import Checkpoint
-from lensq.protocol.format_hint import label_hint, schema_hint, with_hint
+from lensq.protocol.format_hint import label_hint
 from tests.support.founding_faults import STEP_TOKENS, FoundingFaults, blocks_for, kv_bytes_for
 from tests.support.samples import (
     TOKENS,
@@ -293,15 +293,15 @@ def test_labels_and_described_fields_are_told_to_the_model_unless_format_hint_is
             SIMPLE, **PLAIN, extra_body={"return_token_ids": True, **body}
         ).prompt_token_ids
 
-    def told(hint):
-        hinted = ask(SIMPLE[0][1], with_hint(SIMPLE[0][2], hint))
+    def told(ending):
+        hinted = ask(SIMPLE[0][1], SIMPLE[0][2] + ending)
         return reference(small.model, hinted).prompt_token_ids
 
     def form(model):
         return {"type": "json_schema", "json_schema": {"schema": model.model_json_schema()}}
 
-    bare, fields = told(""), schema_hint(Bill.model_json_schema()).text
-    assert prompt(labels=["cat", "dog"]) == told(label_hint(("cat", "dog")).text) != bare
+    bare, fields = told(""), " Give JSON with paid (Whether it has a stamp)."
+    assert prompt(labels=["cat", "dog"]) == told("\n" + label_hint(("cat", "dog")).text) != bare
     assert prompt(response_format=form(Bill)) == told(fields) != bare
     assert prompt(labels=["cat", "dog"], format_hint=False) == bare
     assert prompt(response_format=form(Bill), format_hint=False) == bare

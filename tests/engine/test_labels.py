@@ -1,5 +1,6 @@
 """Labels' probabilities: against answers with known odds, and against transformers."""
 
+import math
 import re
 from functools import cache
 
@@ -8,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lensq.engine.outputs.labels import FLOOR, ROUGH
-from lensq.engine.request import Request, RequestError, Sampling
+from lensq.engine.outputs.labels import SMOOTHING
+from lensq.engine.request import FormatHint, RequestError, Sampling
 from lensq.protocol.format_hint import label_hint
 from tests.support.engine_driver import Driver
 from tests.support.oracles import oracle
@@ -88,22 +89,23 @@ def test_in_multiple_choice_a_label_is_meant_by_its_letter_or_its_name(scripted)
         " Cat": 0.15,
         " D": 0.1,
     }
-    odds = odds_of(scripted, answers, ("cat", "dog", "owl"), letters="ABC")
+    odds = odds_of(scripted, answers, ("cat", "dog", "owl"), hint=FormatHint(letters="ABC"))
     assert odds == pytest.approx([0.25, 0.6, 0.05], abs=1e-5)
 
 
-def test_a_small_models_odds_with_and_without_the_list_are_multiplied(real):
-    driver, labels, hint = Driver(real), ("cat", "chart"), label_hint(("cat", "chart"))
-    listed = ask(QUESTION[0][1], f"{QUESTION[0][2]}\n{hint.text}")
-    first = driver.answer(listed, Sampling(), labels=labels, letters="AB")
-    second = driver.answer(QUESTION, Sampling(), labels=labels)
-    prompt = driver.input_processor.build(for_engine(listed), hint.text)
-    assert prompt.unlisted.token_ids == second.prompt_token_ids
-    driver.engine.add(Request("both", prompt, labels=labels, letters="AB"))
-    both = driver.finish()["both"]
-    odds = [first.labels[x] * (second.labels[x] + FLOOR) for x in labels]
-    assert [*both.labels.values()] == pytest.approx([x / sum(odds) for x in odds], abs=ROUGH)
-    assert both.label_coverage == pytest.approx(first.label_coverage, abs=1e-3)
+@pytest.mark.parametrize("labels", [("cat", "chart", "map"), ("cat", "other"), ("A", "B")])
+def test_a_small_models_voters_give_the_odds_and_its_prompt_gives_the_coverage(real, labels):
+    driver, hint, (_, picture, question) = Driver(real), label_hint(labels), QUESTION[0]
+
+    def answer(ending, told):
+        return driver.answer(ask(picture, question + ending), Sampling(), labels=labels, hint=told)
+
+    usual, *voters = (answer(x.after, FormatHint(letters=x.letters)) for x in hint.small)
+    together = answer(f"\n{hint.text}", FormatHint(question, hint.text, hint.letters, hint.small))
+    odds = [math.prod(own.labels[x] + SMOOTHING / len(labels) for own in voters) for x in labels]
+    assert [*together.labels.values()] == pytest.approx([x / sum(odds) for x in odds], abs=0.02)
+    assert together.label_coverage == pytest.approx(usual.label_coverage, abs=1e-3)
+    assert together.prompt_token_ids == usual.prompt_token_ids
 
 
 def test_labels_that_the_model_hardly_considers_are_still_weighed_in_every_spelling(scripted):

@@ -14,7 +14,7 @@ from lensq.protocol.format_hint import (
     schema_hint,
 )
 from lensq.protocol.recipe import Recipe
-from lensq.workers.adapter import turns_of
+from lensq.workers.adapter import prompt_task_of
 
 URL = "https://images.example/a.png"
 
@@ -35,7 +35,7 @@ class Invoice(BaseModel):
 
 def said(request):
     """All the text that the model is given."""
-    turns = turns_of(request, [b""])
+    turns = prompt_task_of(request, [b""], "").turns
     return "|".join(part for _, parts, _ in turns for part in parts if isinstance(part, str))
 
 
@@ -83,9 +83,9 @@ def test_yes_and_no_with_a_third_label_are_not_lettered():
     assert label_hint(("Unsure", "NO", "YES")).text == "Please answer yes, no or unsure."
 
 
-def test_a_small_model_is_not_asked_without_a_list_of_long_phrases():
-    assert label_hint(("cat", "sea lion")).lists_names
-    assert not label_hint(("food", "asks for payment")).lists_names
+def test_a_small_model_keeps_the_list_of_fields_where_a_sentence_would_hide_their_nesting():
+    assert not schema_hint(Invoice.model_json_schema()).small
+    assert not schema_hint({"type": "array", "items": Line.model_json_schema()}).small
 
 
 def test_the_model_may_choose_no_label_unless_one_is_a_catch_all():

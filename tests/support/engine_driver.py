@@ -10,7 +10,7 @@ from lensq.engine.executor.runtime_config import RuntimeConfig
 from lensq.engine.inputs.input_processor import InputProcessor
 from lensq.engine.models.family import family_of
 from lensq.engine.options import EngineOptions
-from lensq.engine.request import Request, Sampling
+from lensq.engine.request import FormatHint, Request, Sampling
 from tests.support.samples import TOKENS, Picture, Seen, ask, for_engine
 
 GREEDY = Sampling(max_tokens=TOKENS, top_logprobs=5, ignore_eos=True)
@@ -34,7 +34,8 @@ class Driver:
     def add(
         self, conversation, sampling=GREEDY, tenant="", mask=None, template_kwargs=None, **fields
     ):
-        prompt = self.input_processor.build(for_engine(conversation), **template_kwargs or {})
+        hint = fields.pop("hint", FormatHint())
+        prompt = self.input_processor.build(for_engine(conversation), hint, **template_kwargs or {})
         request = Request(next(self._ids), prompt, sampling, tenant, **fields)
         self.engine.add(request, mask)
         return request.id

@@ -16,7 +16,7 @@ from lensq.engine.request import RequestError
 from lensq.protocol.chat import ChatRequest
 from lensq.protocol.errors import JobError
 from lensq.protocol.recipe import Recipe
-from lensq.workers.adapter import turns_of
+from lensq.workers.adapter import prompt_task_of
 from lensq.workers.packed_prompt import pack_prompt, unpack_prompt
 from lensq.workers.preprocess import messages as reading
 from lensq.workers.preprocess.messages import Messages
@@ -36,7 +36,7 @@ def messages(*parts):
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     content = [{"type": "text", "text": x} if isinstance(x, str) else image for x in parts]
     request = ChatRequest.model_validate({"messages": [{"role": "user", "content": content}]})
-    return Messages(turns_of(request, [x for x in parts if isinstance(x, bytes)]))
+    return Messages(prompt_task_of(request, [x for x in parts if isinstance(x, bytes)], "").turns)
 
 
 def key(model, *parts):
@@ -109,7 +109,9 @@ def test_a_file_is_decoded_again_only_for_another_tenant_or_size_or_once_it_is_f
 ):
     def decodes(picture, tenant="", detail="low"):
         before, request = len(decoded), Recipe(detail=detail).request("")
-        prompts.append(own.build(Messages(turns_of(request, [picture.png()]), tenant)))
+        prompts.append(
+            own.build(Messages(prompt_task_of(request, [picture.png()], "").turns, tenant))
+        )
         return len(decoded) > before
 
     own, decoded, prompts, real = InputProcessor(Checkpoint(tiny)), [], [], reading.pictures_of

@@ -17,7 +17,9 @@ def prompt_of(side):
     pixels = np.random.default_rng(0).integers(0, 256, (2, side, side + 1, 3), np.uint8)
     spans = ImageSpan(1, 2, pixels[0], b"\xff\0", 2), ImageSpan(3, 2, pixels[1], b"other")
     positions = np.arange(18, dtype=np.int32).reshape(6, 3) % 6
-    return Prompt([*range(6)], spans, positions, "begun", unlisted=Prompt([*range(5)], spans))
+    return Prompt(
+        [*range(6)], spans, positions, "begun", "AB", (Prompt([*range(5)], spans, letters="BA"),)
+    )
 
 
 def plain(value):
@@ -36,11 +38,11 @@ def test_a_prompt_arrives_unchanged(side, kind):
     assert plain(unpack_prompt(packed, VOCABULARY)) == plain(prompt)
 
 
-def test_the_unlisted_prompt_shares_its_pixels():
+def test_a_voter_shares_the_prompts_pixels():
     packed = pack_prompt(prompt_of(101))
     prompt = unpack_prompt(packed, VOCABULARY)
     assert len(packed) < 2.1 * prompt.spans[0].pixels.nbytes
-    assert np.shares_memory(prompt.spans[1].pixels, prompt.unlisted.spans[1].pixels)
+    assert np.shares_memory(prompt.spans[1].pixels, prompt.voters[0].spans[1].pixels)
 
 
 def test_a_retry_gets_the_same_pixels_whatever_the_first_engine_did_to_them():
@@ -67,6 +69,7 @@ def test_a_passing_shortage_of_memory_does_not_fail_the_request(monkeypatch, met
     ("of_prompt", "of_span"),
     [
         ({"token_ids": []}, {}),
+        ({"letters": "A\n"}, {}),
         ({"token_ids": [-1] * 6}, {}),
         ({"token_ids": [VOCABULARY] * 6}, {}),
         ({"positions": 0}, {}),
@@ -79,7 +82,7 @@ def test_a_passing_shortage_of_memory_does_not_fail_the_request(monkeypatch, met
     ],
 )
 def test_a_wrong_index_fails_the_request(of_prompt, of_span):
-    packed = pack_prompt(replace(prompt_of(5), unlisted=None))
+    packed = pack_prompt(replace(prompt_of(5), voters=()))
     start = -8 - int.from_bytes(packed[-8:])
     index = json.loads(packed[start:-8]) | of_prompt
     index["spans"][1] |= of_span

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from examples.local_service import free_port
-from lensq.engine.request import Sampling
+from lensq.engine.request import FormatHint, Sampling
 from lensq.infra.health import serve_health
 from lensq.infra.ipc import SharedMemory
 from lensq.protocol.errors import JobError
@@ -40,7 +40,7 @@ def new_pool(model=""):
 async def preprocess(pool, word):
     """The fragile child's prompt is the word that it was given."""
     try:
-        return (await pool.build_prompt(BuildPrompt([], word, "", {}))).decode()
+        return (await pool.build_prompt(BuildPrompt([], word, FormatHint(), {}))).decode()
     except JobError as error:
         return error
 

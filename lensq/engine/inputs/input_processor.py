@@ -15,6 +15,7 @@ from lensq.engine.inputs.images.base import Crop, ProcessedImage
 from lensq.engine.inputs.vocabulary import Encoding, Vocabulary
 from lensq.engine.registry import image_processor_of
 from lensq.engine.request import (
+    FormatHint,
     ImageFile,
     ImagePart,
     ImageSpan,
@@ -25,7 +26,8 @@ from lensq.engine.request import (
 )
 
 RECENT_BYTES = 64 * 2**20  # of resized pictures, for the next question about the same file
-SMALL_WIDTH = 768  # of the decoder; a wider model does better on multiple choice alone
+SMALL_WIDTH = 768  # of the decoder; a wider model does better with the usual hints
+NO_HINT = FormatHint()
 
 
 class InputProcessor:
@@ -42,14 +44,12 @@ class InputProcessor:
         self._recent, self._recent_bytes = OrderedDict[bytes, ProcessedImage](), 0
 
     def build(
-        self, messages: Iterable[Message], label_list: str = "", /, **template_kwargs: Any
+        self, messages: Iterable[Message], hint: FormatHint = NO_HINT, /, **template_kwargs: Any
     ) -> Prompt:
         """Raises `RequestError`, and stops reading once the prompt is sure to be too long.
 
         The template sees stand-ins for the caller's text. Every marker and control token in its
         output therefore comes from the structure of the messages.
-
-        `label_list` is the end of the last user message, where that lists the labels.
         """
         stand_ins = StandIns()
         options = self._template.options(template_kwargs, stand_ins)
@@ -69,12 +69,20 @@ class InputProcessor:
         add_start = not (start and frame.startswith(start))
         text = stand_ins.restore(self._encoding.trust(frame))
         crops = [(crop, _digest(crop)) for processed in images for crop in processed.crops]
-        prompt = self._expand(self._encoding.encode(text, add_start), crops, thinking)
-        if not label_list or thinking or not self._is_small:
-            return prompt
-        before, _, after = text.rpartition(label_list)
-        token_ids = self._encoding.encode(before.removesuffix("\n") + after, add_start)
-        return replace(prompt, unlisted=self._expand(token_ids, crops, None))
+
+        def prompt_of(text: str, letters: str) -> Prompt:
+            return self._expand(self._encoding.encode(text, add_start), crops, thinking, letters)
+
+        if thinking or not (self._is_small and hint.small):
+            return prompt_of(text, hint.letters)
+        head, _, tail = text.rpartition(hint.text)
+        if question := hint.question:
+            head = head.removesuffix(f"{question}\n")
+        prompt, *voters = (
+            prompt_of(head + (before + question + after if question else after.lstrip()) + tail, x)
+            for before, after, x in hint.small
+        )
+        return replace(prompt, voters=tuple(voters))
 
     def _read(
         self, messages: Iterable[Message], stand_ins: StandIns
@@ -139,7 +147,11 @@ class InputProcessor:
         return joiner.join(part.get("text", self._images.marker) for part in content)
 
     def _expand(
-        self, token_ids: list[int], crops: list[tuple[Crop, bytes]], thinking: Thinking | None
+        self,
+        token_ids: list[int],
+        crops: list[tuple[Crop, bytes]],
+        thinking: Thinking | None,
+        letters: str,
     ) -> Prompt:
         """Repeat each placeholder as often as its crop has rows."""
         expanded: list[int] = []
@@ -151,7 +163,9 @@ class InputProcessor:
             crop, digest = crops[len(spans)]
             spans.append(ImageSpan(len(expanded), crop.length, crop.pixels, digest, crop.columns))
             expanded += [token_id] * crop.length
-        return Prompt(expanded, tuple(spans), _positions_of(len(expanded), spans), thinking)
+        return Prompt(
+            expanded, tuple(spans), _positions_of(len(expanded), spans), thinking, letters
+        )
 
 
 def _digest(crop: Crop) -> bytes:

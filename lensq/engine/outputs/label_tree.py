@@ -65,7 +65,7 @@ def tree_of(labels: tuple[str, ...], letters: str, vocabulary: Vocabulary) -> La
         if vocabulary.say(vocabulary.tokens_of(name), skip_special=True) != name.encode():
             raise RequestError("invalid_request", f"this model cannot spell the label {name!r}")
     root, depth, shortest = Node(), 0, dict[int, int]()
-    for text, (label, is_expected) in _spellings(labels, letters).items():
+    for text, (label, is_expected) in _spellings(labels, letters[: len(labels)]).items():
         for spaced in (text, f" {text}"):
             *_, last = path = root.path(vocabulary.tokens_of(spaced))
             last.label, last.ends = label, _matching(_PHRASE_END, vocabulary, vocabulary.controls)

@@ -13,13 +13,13 @@ from lensq.engine.core.sequence import Sequence
 from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.outputs.generation import SequenceState, TokenBudget
 from lensq.engine.outputs.label_tree import Node, tree_of
-from lensq.engine.request import Delta, Prompt, Request, RequestError, RequestOutput, Sampling
+from lensq.engine.request import Delta, Request, RequestError, RequestOutput, Sampling
 from lensq.engine.sampling.logits_processors import LogitsControls
 from lensq.engine.sampling.sampler import SampledToken
 
 NEGLIGIBLE = 1e-4  # as a share of the probability that the labels hold together
-ROUGH = 0.01  # the same share, for the question without its list
-FLOOR = 0.001  # so that question can shift a label's odds 1,000-fold at most
+ROUGH = 0.002  # the same share, for a voter
+SMOOTHING = 0.05  # spread evenly over a voter's labels, so that no voter can rule one out
 _LEAST = 1e-300  # so that a long and unlikely label does not round to 0
 
 
@@ -76,7 +76,7 @@ class LabelScorer:
         negligible: float = NEGLIGIBLE,
     ) -> None:
         """`budget` is for reasoning; the longest spelling must fit after it."""
-        tree = tree_of(request.labels, request.letters, vocabulary)
+        tree = tree_of(request.labels, request.prompt.letters, vocabulary)
         if (request.sampling.max_tokens or tree.needed) < tree.needed:
             message = f"the longest label has {tree.needed} tokens, which is more than max_tokens"
             raise RequestError("invalid_request", message)
@@ -115,14 +115,15 @@ class LabelScorer:
             onward = self._worth_following(passed_over)
         return [self._fork(other) for other in onward]
 
-    def answer(self, weights: list[float] | None = None) -> RequestOutput:
-        """Each label's odds are multiplied by its weight."""
+    def answer(self, votes: list[float] | None = None) -> RequestOutput:
+        """`votes` take the place of the labels' own odds."""
         if self._cut_off:
             return self._cut_off
         labels, shares = self._first.request.labels, self._shares()
         odds = [0.0] * len(labels)
         for node, share in shares.items():
-            odds[node.label or 0] += share * (weights[node.label or 0] if weights else 1)
+            odds[node.label or 0] += share
+        odds = votes or odds
         best, total = odds.index(max(odds)), sum(odds)
         spelling = max((x for x in shares if x.label == best), key=shares.__getitem__)
         reasoned = self._state.answer(None)
@@ -162,27 +163,30 @@ class LabelScorer:
         return shares
 
 
-class DebiasedLabelScorer:
-    """A small model favours some places in a list, so it is also asked without the list.
+class EnsembleLabelScorer:
+    """The prompt gives the coverage, and the product of its voters' odds gives the labels' odds.
 
-    The two sets of odds are multiplied. Both prompts share the images and their blocks.
+    They all share the images and their blocks. Equal prompts are read once.
     """
 
-    def __init__(
-        self, request: Request, unlisted: Prompt, budget: TokenBudget, vocabulary: Vocabulary
-    ) -> None:
-        self._listed = LabelScorer(request, budget, vocabulary)
-        plain = replace(request, prompt=unlisted, letters="", sampling=Sampling())
-        self._plain = LabelScorer(plain, budget, vocabulary, negligible=ROUGH)
-        self.branches = ChainMap(self._listed.branches, self._plain.branches)
+    def __init__(self, request: Request, budget: TokenBudget, vocabulary: Vocabulary) -> None:
+        self._main = LabelScorer(request, budget, vocabulary)
+        plain = replace(request, sampling=Sampling())
+        self._voters = [
+            self._main
+            if prompt.token_ids == request.prompt.token_ids
+            else LabelScorer(replace(plain, prompt=prompt), budget, vocabulary, ROUGH)
+            for prompt in request.prompt.voters
+        ]
+        self.branches = ChainMap(self._main.branches, *(x.branches for x in self._voters))
 
     def extend(
         self, sequence: Sequence, choice: SampledToken, deltas: list[Delta]
     ) -> list[Sequence]:
-        own = self._listed if sequence in self._listed.branches else self._plain
+        own = next((x for x in self._voters if sequence in x.branches), self._main)
         return own.extend(sequence, choice, deltas)
 
     def answer(self) -> RequestOutput:
-        return self._listed.answer(
-            [FLOOR + x for x in (self._plain.answer().labels or {}).values()]
-        )
+        votes = [*zip(*((x.answer().labels or {}).values() for x in self._voters), strict=True)]
+        floor = SMOOTHING / len(votes)
+        return self._main.answer([math.prod(x + floor for x in own) for own in votes])

@@ -9,7 +9,7 @@ from lensq.infra.threads import map_ahead
 
 # Raise it when a change to lensq gives the same request another answer: a prompt, a default, label
 # scoring or image decoding. Answers that `lensq run` has cached are then not used again.
-ANSWERS_VERSION = 1
+ANSWERS_VERSION = 2
 
 _HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/([0-9a-f]{64})")
 

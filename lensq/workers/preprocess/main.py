@@ -58,7 +58,7 @@ def _run(task: PreprocessTask, build: Build) -> PreprocessReply:
             return PagesCounted(count_pages(task.document))
         messages = Messages(task.turns, task.tenant)
         try:
-            prompt = build(messages, task.label_list, **task.template_kwargs)
+            prompt = build(messages, task.hint, **task.template_kwargs)
         except RequestError as error:
             raise messages.located(error) from None
         return PromptBuilt(pack_prompt(prompt))

@@ -32,6 +32,9 @@ class Lead:
         self._left = self._left[1:]
         return not self._left
 
+    def ahead(self, drafts: list[int]) -> list[bytes]:
+        return []
+
     def forced(self) -> list[int]:
         return []
 

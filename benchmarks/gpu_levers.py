@@ -39,7 +39,7 @@ def time_levers(checkpoint: Checkpoint, device: str, jpegs: list[bytes]) -> str:
             for n, job in enumerate(jobs)
         ]
 
-    def rate(traffic: list[Request], without: str | None = None) -> tuple[float, list[str]]:
+    def rate(traffic: list[Request], without: str | None = None) -> tuple[float, list[list[int]]]:
         return _tokens_per_second(_engine(checkpoint, device, without), traffic)
 
     captions = requests(jpegs)
@@ -50,8 +50,8 @@ def time_levers(checkpoint: Checkpoint, device: str, jpegs: list[bytes]) -> str:
     gains["shared prefixes"] = rate(rubrics)[0] / rate(rubrics, "shared prefixes")[0]
     # `ignore_eos` would turn drafts off. The answers without them then serve as predictions.
     free = [replace(x, sampling=replace(x.sampling, ignore_eos=False)) for x in captions[:few]]
-    off, texts = rate(free, "drafts")
-    predicted = [replace(x, prediction=text) for x, text in zip(free, texts, strict=True)]
+    off, answers = rate(free, "drafts")
+    predicted = [replace(x, prediction=(*own,)) for x, own in zip(free, answers, strict=True)]
     gains["drafts of known answers"] = rate(predicted)[0] / off
     listed = ", ".join(f"{name} {gain:.2f}" for name, gain in gains.items())
     return f"{on:.0f} tokens/s; speed with each lever over without: {listed}"
@@ -69,10 +69,10 @@ def _engine(checkpoint: Checkpoint, device: str, without: str | None) -> Engine:
     return Engine(checkpoint, options, replace(runtime, **OFF[without] if without else {}))
 
 
-def _tokens_per_second(engine: Engine, requests: list[Request]) -> tuple[float, list[str]]:
-    """Also returns the text of every answer."""
+def _tokens_per_second(engine: Engine, requests: list[Request]) -> tuple[float, list[list[int]]]:
+    """Also returns the tokens of every answer."""
     warm = finish_all(engine, requests[:WARM_UP])
     started = time.perf_counter()
     answers = finish_all(engine, requests[WARM_UP:])
     rate = sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - started)
-    return rate, [answer.text for answer in warm + answers]
+    return rate, [answer.token_ids for answer in warm + answers]

@@ -141,6 +141,9 @@ class TokenMask(Protocol):
     def take(self, token_id: int) -> bool:
         """Move past an allowed token. True if nothing can follow it."""
 
+    def ahead(self, drafts: list[int]) -> list[bytes]:
+        """`allowed` after each of the drafts, up to one that is barred or would be last."""
+
     def forced(self) -> list[int]:
         """The next tokens, for as long as `allowed` would leave only one."""
 
@@ -156,7 +159,7 @@ class Request:
     bulk: bool = False  # others may go ahead of it
     labels: tuple[str, ...] = ()  # if any, the answer is the likeliest of them
     stream: bool = False  # deltas run ahead of its answer
-    prediction: str = ""  # a guess at the answer, which can only make it come sooner
+    prediction: tuple[int, ...] = ()  # a guess at the answer, which can only make it come sooner
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ class SchemaMask:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+        # Drafts are tried on a second matcher, so that an error there cannot fail the answer.
+        self._scout: LLMatcher | None = None
 
     def allowed(self) -> bytes:
         bits = self._matcher.compute_bitmask()
@@ -26,7 +28,22 @@ class SchemaMask:
     def take(self, token_id: int) -> bool:
         self._matcher.consume_token(token_id)
         self._check()
+        if self._scout:
+            self._scout.consume_token(token_id)
         return self._matcher.is_stopped()
+
+    def ahead(self, drafts: list[int]) -> list[bytes]:
+        if not self._scout or self._scout.is_error():
+            self._scout = self._matcher.deep_copy()
+        scout, masks, taken = self._scout, [], 0
+        for draft in drafts[: scout.validate_tokens(drafts)]:
+            taken += scout.consume_token(draft)
+            if scout.is_stopped():
+                break
+            bits = scout.compute_bitmask()
+            masks += [] if scout.is_error() else [bits]
+        scout.rollback(taken)
+        return masks
 
     def forced(self) -> list[int]:
         return self._matcher.compute_ff_tokens()

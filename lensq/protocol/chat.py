@@ -18,7 +18,7 @@ from lensq.protocol.answer_forms import Labels, Schema
 
 MAX_MESSAGES, MAX_PARTS, MAX_IMAGES = 2048, 2048, 1000
 MAX_TEMPLATE_KWARGS_BYTES = 16 * 1024
-PREDICTION_CHARACTERS = 64_000  # no more is used, since the engine tokenizes it between steps
+PREDICTION_CHARACTERS = 64_000  # no more is tokenized
 
 
 def _as_integer(given: Any) -> Any:

@@ -13,7 +13,7 @@ from lensq.protocol.answer_line import Outcome
 from lensq.protocol.result_line import row_id
 from lensq.protocol.row import BatchRow
 from lensq.service.batches.chunks import Chunk, ChunkKey, RowResult
-from lensq.service.batches.records import BatchRecords, batch_task
+from lensq.service.batches.records import BatchHeader, BatchRecords, batch_task
 from lensq.service.services import Services
 from lensq.workers.pipeline import Pipeline, Row
 
@@ -79,7 +79,7 @@ class ClaimedChunk:
             log.warning("rows of %s are not written yet: %s", self.key.full_id, error)
 
     def _is_open(self) -> bool:
-        return self._records.final(self.key.batch) is None
+        return isinstance(self._records.state(self.key.batch), BatchHeader)
 
     def _write(self, chunk: Chunk) -> None:
         if not self._is_open():  # answers must not outlive a batch that was deleted

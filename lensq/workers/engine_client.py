@@ -33,6 +33,7 @@ from lensq.workers.protocol import (
 FROZEN_SECONDS = 30  # of silence with no use of the processor either
 FROZEN_TURNS = 10  # that make up that time, so that a pause of the whole machine counts as one
 STEP_SECONDS = 300
+RELOAD_SECONDS = 300  # beyond twice the time of the first load
 CPU_SLOWNESS = 24  # a few cores can need most of an hour for one large image
 
 type _Pending = Pending[AddRequest, RequestOutput | RequestError]
@@ -44,6 +45,7 @@ class EngineClient:
         self._health.engines.append(self._state)
         self.checkpoint, self.loaded = asyncio.Future[LocalCheckpoint](), asyncio.Future[Loaded]()
         self._child: Child | None = None
+        self._reload_seconds: float | None = None
         self._unsent: dict[str, _Pending] = {}  # suspects first
         self._sent: dict[str, _Pending] = {}
         self._listeners: dict[str, Callable[[Delta], None] | None] = {}
@@ -84,14 +86,15 @@ class EngineClient:
         await supervise(name, module, start, self._load, self._serve)
 
     async def _load(self, child: Child) -> None:
-        """There is no deadline, since the engine may be downloading the model."""
-        self._state.loading_since = time.monotonic()
+        """The first load has no deadline, since it may download the model."""
+        self._state.loading_since = started = time.monotonic()
         child.send(self._choice)
-        checkpoint = expect(LocalCheckpoint, await child.receive(None))
+        checkpoint = expect(LocalCheckpoint, await child.receive(self._reload_seconds))
         if not self.checkpoint.done():
             self.checkpoint.set_result(checkpoint)
-        loaded = expect(Loaded, await child.receive(None))
+        loaded = expect(Loaded, await child.receive(self._reload_seconds))
         if not self.loaded.done():
+            self._reload_seconds = RELOAD_SECONDS + 2 * (time.monotonic() - started)
             self.loaded.set_result(loaded)
         elif loaded.fingerprint != self.loaded.result().fingerprint:
             raise WorkerError(f"{self._choice.model} changed while in use; start again")

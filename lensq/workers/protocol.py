@@ -95,7 +95,7 @@ class Refused:
 
 @dataclass(frozen=True)
 class AddRequest:
-    """The engine's `Request` with its prompt still packed and its schema not yet compiled."""
+    """The engine's `Request` with its prompt packed, and its schema and prediction as text."""
 
     id: str
     prompt: Payload
@@ -107,8 +107,8 @@ class AddRequest:
     prediction: str = ""
     schema: bytes | None = None  # JSON
 
-    def with_prompt(self, prompt: Prompt) -> Request:
-        fields: dict[str, Any] = vars(self) | {"prompt": prompt}
+    def with_prompt(self, prompt: Prompt, prediction: tuple[int, ...] = ()) -> Request:
+        fields: dict[str, Any] = vars(self) | {"prompt": prompt, "prediction": prediction}
         del fields["schema"]
         return Request(**fields)
 

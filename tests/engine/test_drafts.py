@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from lensq.engine.checkpoint import Checkpoint
+from lensq.engine.inputs.vocabulary import Vocabulary
 from lensq.engine.request import Prompt, Request, Sampling
-from lensq.engine.sampling.drafts import Acceptance, Drafter, Histories, History
+from lensq.engine.sampling.drafts import Acceptance, Drafter, Histories, History, as_text
 from lensq.grammar.masks import Grammars
 from tests.support.engine_driver import AS_ON_A_GPU, Driver
 from tests.support.samples import Picture, ask
@@ -65,14 +67,16 @@ def drafted(plans):
 def test_accepted_and_rejected_drafts_leave_every_kind_of_answer_as_it_was(
     models, family, blocks, runtime
 ):
-    expected = answers(Driver(models(family), drafts=False), [""] * len(KINDS))
+    expected = answers(Driver(models(family), drafts=False), [()] * len(KINDS))
     driver, dice = Driver(models(family), blocks, runtime | {"step_cost": 1000}), random.Random(0)
-    answers(driver, [""] * len(KINDS))
+    answers(driver, [()] * len(KINDS))
     for history in driver.engine._histories._recent.values():  # about one token in six goes wrong
         history.text = "".join(x if dice.random() < 0.85 else "\x05" for x in history.text)
     plans, settled, record = watch(driver), [], driver.engine._record
     driver.engine._record = lambda *x: settled.append(x[1].drafted) or record(*x)
-    for found, right in zip(answers(driver, [x.text[9:] for x in expected]), expected, strict=True):
+    for found, right in zip(
+        answers(driver, [(*x.token_ids[9:],) for x in expected]), expected, strict=True
+    ):
         for one, other in zip((found, *found.others), (right, *right.others), strict=True):
             assert (one.text, one.token_ids) == (other.text, other.token_ids)
             logprobs = [[x.logprob for x in own.logprobs or ()] for own in (one, other)]
@@ -119,9 +123,31 @@ def test_a_tenants_answers_are_drafts_for_that_tenant_alone_and_not_under_ignore
     assert steps["fixed"] == 60
 
 
+def test_a_prediction_has_only_tokens_that_the_model_has_and_not_too_many(tiny):
+    whole = Vocabulary(Checkpoint(tiny))
+    token_ids = whole.predicted_tokens("a~<end_of_utterance>")
+    assert token_ids[-1] in whole.end_tokens
+    narrow = Vocabulary(Checkpoint(tiny), size=max(token_ids))
+    assert {*narrow.predicted_tokens("a~<end_of_utterance>")} == {*token_ids} - {max(token_ids)}
+    assert len(whole.predicted_tokens("🦜" * 10_000)) == 16_384
+
+
+def test_looking_ahead_under_a_schema_stops_at_a_barred_draft_and_moves_nothing(tiny):
+    vocabulary = Vocabulary(Checkpoint(tiny))
+    mask, plain = (Grammars(vocabulary).mask(SCHEMA) for _ in range(2))
+    token_ids, expected = vocabulary.tokens_of('[3,"cat",3,3,3,3,3]'), []
+    for token_id in token_ids[:-1]:
+        plain.take(token_id)
+        expected.append(plain.allowed())
+    for n, token_id in enumerate(token_ids):
+        assert mask.ahead(token_ids[n:]) == expected[n:]
+        assert mask.ahead([token_id, *vocabulary.tokens_of("~"), 3]) == expected[n : n + 1]
+        assert mask.take(token_id) == (n == len(expected))
+
+
 def follow(answer, prediction=(), history=None, least_chance=0.3):
     """How many steps an answer takes, and how many drafts are rejected on the way."""
-    drafter = Drafter([*prediction], history or History(), len(answer))
+    drafter = Drafter(as_text(prediction), history or History(), len(answer))
     done = steps = rejected = 0
     while done < len(answer):
         drafts = drafter.propose(0, least_chance)

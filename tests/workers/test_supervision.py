@@ -131,6 +131,20 @@ def test_a_frozen_engine_fails_the_health_check_until_another_has_loaded(starts,
     assert "froze" in asyncio.run(scenario())[1].message
 
 
+def test_an_engine_that_hangs_while_it_reloads_stops_the_worker(starts, monkeypatch):
+    monkeypatch.setattr(engine_client, "RELOAD_SECONDS", 0)
+
+    async def scenario():
+        client = engine_client.EngineClient(ModelChoice(model=""))
+        running = asyncio.create_task(client.keep_running())
+        await client.loaded
+        monkeypatch.setattr(child, "command_for", lambda _: ["sleep", "60"])
+        await asyncio.gather(running, client.answer(request_saying("die")))
+
+    with pytest.raises(child.WorkerError, match=r"did not answer in .* while it started"):
+        asyncio.run(scenario())
+
+
 def test_a_child_that_is_killed_while_it_loads_is_started_again(starts, tmp_path):
     async def scenario():
         pool = new_pool(str(tmp_path / "died"))

@@ -108,7 +108,7 @@ def _size_cache(
         raise ModelError(
             f"{checkpoint.name} and its largest image leave no room for a KV cache{advice}"
         )
-    if pixels and not fits:
+    if not fits:
         tokens = blocks * BLOCK_TOKENS
         log.warning("the KV cache holds %d tokens, too few for the largest image%s", tokens, advice)
     elif pixels > SLOW_PIXELS and runtime.device.type == "cuda" and not checkpoint.max_pixels:

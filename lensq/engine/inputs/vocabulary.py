@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lensq.engine.checkpoint import Checkpoint
 
+MOST_PREDICTED = 16_384  # tokens
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -61,6 +62,12 @@ class Vocabulary:
     def tokens_of(self, text: str) -> list[int]:
         """Text as the model would write it within an answer: no added space or control token."""
         return list(self._plain.encode(text).ids)
+
+    def predicted_tokens(self, text: str) -> tuple[int, ...]:
+        """A guess at an answer. It may hold markup, since the model alone chooses each token."""
+        # Unlike `encode`, this lets other threads run.
+        [encoded] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return tuple(x for x in encoded.ids[:MOST_PREDICTED] if x < self.size)
 
     @cached_property
     def line_breaks(self) -> list[int]:

@@ -3,7 +3,6 @@
 import math
 import random
 from collections import deque
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ from lensq.engine.request import (
     RequestOutput,
     TokenMask,
 )
-from lensq.engine.sampling.drafts import Drafter, Histories
+from lensq.engine.sampling.drafts import Drafter, Histories, as_text
 from lensq.engine.sampling.logits_processors import LogitsControls, Penalties
 from lensq.engine.sampling.sampler import SampledToken
 
@@ -87,18 +86,16 @@ class SequenceState:
 
         The list ends early where a draft is known to be wrong by now, or would end the answer.
         """
-        following = list[tuple[float, LogitsControls | None]]()
-        mask, penalties = self._mask and self._mask.copy(), self._penalties
         expected = self._drafter.guesses(len(drafts)) if self._drafter else []
-        with suppress(RequestError):  # only the copy of the mask has failed
-            for draft, guess in zip(drafts, expected, strict=False):
-                if draft != guess or (mask and mask.take(draft)):
-                    break
-                penalties = penalties and penalties.after(draft)
-                controls = _controls_of(mask.allowed() if mask else None, penalties)
-                if len(self._draws) == len(following) + 1:
-                    self._draws.append(self._random.random())
-                following.append((self._draws[len(following) + 1], controls))
+        while drafts != expected[: len(drafts)]:
+            drafts = drafts[:-1]
+        masks = self._mask.ahead(drafts) if self._mask and drafts else [None] * len(drafts)
+        following, penalties = [], self._penalties
+        for depth, (draft, allowed) in enumerate(zip(drafts, masks, strict=False), 1):
+            penalties = penalties and penalties.after(draft)
+            if len(self._draws) == depth:
+                self._draws.append(self._random.random())
+            following.append((self._draws[depth], _controls_of(allowed, penalties)))
         return following
 
     @property
@@ -222,7 +219,7 @@ class RequestState:
         self.branches: dict[Sequence, SequenceState] = {}
         # A benchmark that fixes the length would be flattered by what a model says past its end.
         history = histories.of(request) if histories and not request.sampling.ignore_eos else None
-        prediction = vocabulary.tokenizer.encode(request.prediction, add_special_tokens=False).ids
+        prediction = as_text(request.prediction if history else ())
         for index in range(request.sampling.n):
             sequence, own = Sequence(request), mask.copy() if mask and index else mask
             drafter = history.drafter(prediction, budget.tokens) if history else None

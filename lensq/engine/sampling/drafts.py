@@ -7,6 +7,7 @@ Texts here are strings with one character for each token, which Python searches 
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from lensq.engine.request import Request
 
@@ -28,6 +29,10 @@ _PRIORS = (
     (0.15, 0.3, 0.45, 0.55, 0.6, 0.65, 0.7, 0.8),
 )
 _LONGEST = len(_PRIORS[0])
+
+
+def as_text(token_ids: Iterable[int]) -> str:
+    return "".join(map(chr, token_ids))
 
 
 class Acceptance:
@@ -66,7 +71,7 @@ class History:
         self.gain = 10 * LEAST_GAIN  # the share of their tokens that were drafts
         self._answers = 0
 
-    def drafter(self, prediction: list[int], budget: int) -> "Drafter | None":
+    def drafter(self, prediction: str, budget: int) -> "Drafter | None":
         self._answers += 1
         worthwhile = prediction or self.gain > LEAST_GAIN or self._answers % PROBE_EVERY == 0
         return Drafter(prediction, self, budget) if worthwhile else None
@@ -90,9 +95,9 @@ class Histories:
 class Drafter:
     """Follows one answer of at most `budget` tokens."""
 
-    def __init__(self, prediction: list[int], history: History, budget: int) -> None:
+    def __init__(self, prediction: str, history: History, budget: int) -> None:
         self._history, self._budget = history, budget
-        self._texts = ["".join(map(chr, prediction)), "", history.text]
+        self._texts = [prediction, "", history.text]
         # The next token is guessed to be this one of this source, after a match of this length.
         self._source, self._at, self._matched = (PREDICTION if prediction else OTHERS), 0, 2
         self._last = 0

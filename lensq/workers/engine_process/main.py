@@ -73,7 +73,7 @@ def _exit_after(failure: threading.ExceptHookArgs) -> None:
 
 
 class _Inbox:
-    """Unpacks prompts and compiles schemas on its own threads, so that no step waits for that."""
+    """Unpacks prompts, and compiles schemas and predictions, on threads that no step waits for."""
 
     def __init__(self, parent: Parent, vocabulary: Vocabulary) -> None:
         self._parent, self._vocabulary, self._grammars = parent, vocabulary, Grammars(vocabulary)
@@ -108,9 +108,9 @@ class _Inbox:
     def _route(self, commands: list[EngineCommand]) -> None:
         """A cancel goes into both queues, since its request may be in either."""
         for command in commands:
-            if isinstance(command, CancelRequest) or command.schema:
+            if isinstance(command, CancelRequest) or command.schema or command.prediction:
                 self._uncompiled.put(command)
-            if isinstance(command, CancelRequest) or not command.schema:
+            if isinstance(command, CancelRequest) or not (command.schema or command.prediction):
                 self._ready.put(self._prepare(command))
 
     def _keep_compiling(self) -> None:
@@ -122,11 +122,15 @@ class _Inbox:
         if isinstance(command, CancelRequest):
             return command
         try:
-            request = command.with_prompt(unpack_prompt(command.prompt, self._vocabulary.size))
+            prompt = unpack_prompt(command.prompt, self._vocabulary.size)
             mask = self._grammars.mask(command.schema, command.tenant) if command.schema else None
         except RequestError as error:
             return Failure(command.id, error)
-        return request, mask
+        if not command.prediction:
+            return command.with_prompt(prompt), mask
+        return command.with_prompt(
+            prompt, self._vocabulary.predicted_tokens(command.prediction)
+        ), mask
 
 
 class _Meter:

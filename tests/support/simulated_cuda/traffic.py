@@ -45,6 +45,9 @@ class OpenSchema:
         self._taken += 1
         return False
 
+    def ahead(self, drafts):
+        return [self.allowed()] * len(drafts)
+
     def forced(self):
         return [TOKEN] * 2 if self._taken == 2 else []
 
@@ -81,7 +84,7 @@ class Traffic:
         parts = [f"{instruction}Question {self._count}", *images]
         prompt = self._input_processor.build([Message("user", parts)])
         mask = OpenSchema(self._engine.vocabulary.size) if masked else None
-        prediction = self._engine.vocabulary.tokenizer.decode([TOKEN] * 30 * predicted)
+        prediction = (TOKEN,) * 30 * predicted
         self._engine.add(Request(str(self._count), prompt, prediction=prediction, **fields), mask)
 
     def _finish(self):

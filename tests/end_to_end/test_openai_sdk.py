@@ -301,7 +301,7 @@ def test_a_prediction_is_counted_in_every_interface_and_never_changes_the_answer
     assert "completion_tokens_details" not in create(**asked).usage.to_dict()
     assert counts(create(**good)) == (12, 3)
     assert counts(create(**guess([{"type": "text", "text": "a" * 6}] * 2), n=2)) == (24, 0)
-    assert counts(create(**guess("b" * 70_000))) == (0, 64_000)
+    assert counts(create(**guess("b" * 70_000))) == (0, 16_384)
     assert counts(create(**guess(""))) == (0, 0)
     *_, last = create(**good, stream=True, stream_options={"include_usage": True})
     assert counts(last) == (12, 3)

@@ -26,6 +26,13 @@ def held_to(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
+def test_a_prediction_is_cut_to_64_000_characters_and_is_not_stored_if_absent():
+    parts = [{"type": "text", "text": letter * 40_000} for letter in "ab"]
+    request = read(prediction={"type": "content", "content": parts})
+    assert request.prediction.text == "a" * 40_000 + "b" * 24_000
+    assert "prediction" not in read(prediction=None).model_dump_json(exclude_defaults=True)
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth > 1 else {}
 

@@ -9,13 +9,13 @@ import json
 import random
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import Any, NamedTuple, cast
+from unittest.mock import DEFAULT, patch
 
 import numpy as np
 import torch
@@ -27,14 +27,18 @@ from benchmarks.workloads import SCHEMA
 from lensq.engine.checkpoint import Checkpoint
 from lensq.engine.core.plan import Plan
 from lensq.engine.engine import Engine
+from lensq.engine.executor import startup
+from lensq.engine.executor.runner import Runner, SampleRow
 from lensq.engine.executor.runtime_config import GPU_ADMIT_SHARE, GPU_STEP_COST, RuntimeConfig
 from lensq.engine.executor.step_inputs import StepInputs
+from lensq.engine.layers.decoder import Decoder
 from lensq.engine.options import EngineOptions
 from lensq.engine.request import ImageSpan, Prompt, Request, Sampling
+from lensq.engine.sampling.sampler import SampledToken
 from lensq.grammar.masks import Grammars
 
-SEQUENCES = 256
-ROW = "{:30}" + "{:>12}" * 5
+SEQUENCES, CONTROL_TOKENS = 256, 20
+ROW = "{:30}" + "{:>12}" * 4
 
 
 class Traffic(NamedTuple):
@@ -53,75 +57,67 @@ TRAFFIC = {
     "700 shared tokens": Traffic(shared=700),
     "streamed": Traffic(stream=True),
     "a penalty, 700 shared": Traffic(shared=700, sampling=Sampling(repetition_penalty=1.05)),
-    "temperature and top-p": Traffic(sampling=Sampling(temperature=1, top_p=0.9)),
     "a schema": Traffic(answer=128, schema=True),
 }
 
 
-class StubbedEngine:
+class StubbedRunner(Runner):
     """Time is the host's CPU time plus its waits, so other processes disturb it little."""
 
-    def __init__(self, checkpoint: Checkpoint, step_seconds: float, drafts: bool) -> None:
-        options = EngineOptions("cpu", "float32", "reference", None, 2**32, 0, 8192, SEQUENCES)
-        runtime = replace(
-            RuntimeConfig.choose(options),
-            capture=lambda _: self._replay,
-            overlap=True,
-            admit_share=GPU_ADMIT_SHARE,
-            step_cost=GPU_STEP_COST * drafts,
-        )
-        with patch("lensq.engine.executor.startup.check_graphs"):  # these graphs compute nothing
-            self.engine, self.totals = Engine(checkpoint, options, runtime), Counter[Any]()
-        self._step_seconds, self._waited = step_seconds, 0.0
-        self._busy_until = self._sampled_at = 0.0
-        runner: Any = self.engine.runner
-        table = torch.randn(10_000, self.engine.vocabulary.size)
-        table[:, [*self.engine.vocabulary.end_tokens]] = -100
-        runner._decoder.head = lambda x: table[torch.randint(len(table), (len(x),))]
-        runner.forward, runner.images.rows = self._forward, lambda x: [self._image(x)]
-        self._width = runner._decoder.config.width
-        self._after(runner, "submit", self._queue)
-        self._after(runner, "sample", self._mark)
-        self._after(runner, "collect", self._wait, first=True)
+    step_seconds = 0.0
 
-    def now(self) -> float:
-        return time.thread_time() + self._waited
+    def __init__(self, decoder: Decoder, images: Any, runtime: RuntimeConfig, blocks: int) -> None:
+        super().__init__(decoder, images, runtime, blocks)
+        self.totals = defaultdict[str, float](float)
+        self._waited = self._busy_until = self._sampled_at = 0.0
+        self._logits = torch.randn(10_000, decoder.config.vocabulary)
+        self._logits[:, :CONTROL_TOKENS] = -100
+        self.forward = self._forward  # type: ignore[assignment]
+        images.rows = lambda wanted: [
+            torch.empty(sum(x.end - x.start for x in wanted), decoder.config.width)
+        ]
 
-    def _after(
-        self, runner: Any, name: str, hook: Callable[..., None], first: bool = False
-    ) -> None:
-        method = getattr(runner, name)
+    def submit(self, plan: Plan) -> None:
+        super().submit(plan)
+        self.totals["steps"] += 1
+        self.totals["sequences"] += len(plan)
+        self.totals["idle"] += max(0.0, self._now() - self._busy_until)
+        self._busy_until = max(self._busy_until, self._now()) + self.step_seconds
 
-        def hooked(*arguments: Any) -> Any:
-            if first:
-                hook()
-            result = method(*arguments)
-            if not first:
-                hook(*arguments)
-            return result
+    def logits(self, rows: list[SampleRow]) -> Tensor:
+        self._sampled_at = self._busy_until
+        return self._logits[torch.randint(len(self._logits), (len(rows),))]
 
-        setattr(runner, name, hooked)
+    def collect(self) -> list[SampledToken | None]:
+        self._waited += max(0.0, self._sampled_at - self._now())
+        return super().collect()
 
-    def _image(self, wanted: list[Any]) -> Tensor:
-        return torch.empty(sum(x.end - x.start for x in wanted), self._width)
-
-    def _forward(self, inputs: StepInputs, _: object) -> Tensor:
+    def _forward(self, inputs: StepInputs, *_: object) -> Tensor:
+        self.totals["eager"] += 1
         return torch.empty(len(inputs.metadata.context_lengths), 1)
 
-    def _replay(self) -> None:
-        self.totals["graphs"] += 1
+    def _now(self) -> float:
+        return time.thread_time() + self._waited
 
-    def _queue(self, plan: Plan) -> None:
-        self.totals.update(steps=1, sequences=len(plan))
-        self.totals["idle"] += max(0.0, self.now() - self._busy_until)  # type: ignore[assignment]
-        self._busy_until = max(self._busy_until, self.now()) + self._step_seconds
 
-    def _mark(self, _: object) -> None:
-        self._sampled_at = self._busy_until
-
-    def _wait(self) -> None:
-        self.totals["waits"] += 1
-        self._waited += max(0.0, self._sampled_at - self.now())
+def stubbed_engine(checkpoint: Checkpoint, drafts: bool) -> Engine:
+    options = EngineOptions(
+        device="cpu",
+        dtype="float32",
+        kernels="reference",
+        kv_cache_bytes=2**32,  # never touched
+        step_tokens=8192,
+        step_sequences=SEQUENCES,
+    )
+    runtime = replace(
+        RuntimeConfig.choose(options),
+        capture=lambda _: lambda: None,
+        overlap=True,
+        admit_share=GPU_ADMIT_SHARE,
+        step_cost=GPU_STEP_COST * drafts,
+    )
+    with patch.multiple(startup, Runner=StubbedRunner, check_graphs=DEFAULT):
+        return Engine(checkpoint, options, runtime)
 
 
 def requests_for(traffic: Traffic) -> Iterator[Request]:
@@ -138,9 +134,10 @@ def requests_for(traffic: Traffic) -> Iterator[Request]:
         )
 
 
-def measure(stub: StubbedEngine, traffic: Traffic, steps: int) -> dict[str, float]:
+def measure(engine: Engine, traffic: Traffic, steps: int, step_ms: float) -> dict[str, float]:
     """Figures for each step, once the answers' ends have spread out."""
-    engine, requests, held = stub.engine, requests_for(traffic), 0
+    stub, requests, held = cast(StubbedRunner, engine.runner), requests_for(traffic), 0
+    stub.step_seconds = step_ms / 1e3
     grammars, schema = Grammars(engine.vocabulary), json.dumps(SCHEMA).encode()
     for step in range(-3 * traffic.answer, steps):
         if step == 0:
@@ -163,15 +160,15 @@ def main() -> None:
     parser.add_argument("--drafts", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print(ROW.format("", "sequences", "host ms", "idle ms", "waits", "on a graph"))
+    print(ROW.format("", "sequences", "host ms", "idle ms", "on a graph"))
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = RandomCheckpoint(Path(folder), TINY["qwen3"])
         for name in options.traffic:
-            stub = StubbedEngine(checkpoint, options.step_ms / 1e3, options.drafts)
-            x = measure(stub, TRAFFIC[name], options.steps)
+            engine = stubbed_engine(checkpoint, options.drafts)
+            x = measure(engine, TRAFFIC[name], options.steps, options.step_ms)
             times = (f"{1e3 * x[kind]:.2f}" for kind in ("host", "idle"))
-            counts = f"{x['waits']:.2f}", f"{x.get('graphs', 0):.0%}"
-            print(ROW.format(name, f"{x['sequences']:.0f}", *times, *counts), flush=True)
+            graphs = f"{1 - x['eager']:.0%}"
+            print(ROW.format(name, f"{x['sequences']:.0f}", *times, graphs), flush=True)
 
 
 if __name__ == "__main__":

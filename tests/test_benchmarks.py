@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import agreement, gpu, gpu_checks, gpu_levers, throughput
+from benchmarks import agreement, gpu, gpu_checks, gpu_levers, host_step, throughput
 from benchmarks.accuracy import __main__ as accuracy
 from benchmarks.limit import Chip, least_seconds
 from benchmarks.workloads import WORKLOADS, Timing, require_same_tokens
@@ -116,6 +116,13 @@ def test_the_accuracy_command_scores_each_kind_of_task(real, monkeypatch, capsys
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
     assert [row[0] for row in rows] == ["classification", "yes/no", "extraction", "all"]
     assert all(0 < float(row[1]) <= 100 and row[4] == "0.0" for row in rows), rows
+
+
+def test_four_steps_in_five_replay_a_graph_when_answers_are_uneven(models):
+    engine = host_step.stubbed_engine(Checkpoint(models("qwen3")), drafts=True)
+    counted = host_step.measure(engine, host_step.Traffic(), steps=150, step_ms=0)
+    assert counted["sequences"] > 220
+    assert 0 < counted["eager"] <= 0.2
 
 
 def test_sides_that_saw_different_tokens_are_not_compared():

@@ -1,5 +1,4 @@
 import os
-import platform
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lensq.kernels.check import OPERATIONS, KernelMismatchError, Shapes, check, tolerance
+from lensq.kernels.cpu import simd
 from lensq.kernels.cpu.backend import CpuKernels
 from lensq.kernels.layout import Segments
 from lensq.kernels.reference import Kernels
@@ -134,11 +134,12 @@ def test_the_gated_activation_holds_far_from_zero():
     torch.testing.assert_close(CpuKernels().gated_silu(gate_up), expected, atol=1e-7, rtol=1e-5)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86 chip")
+@pytest.mark.skipif(not simd.HAS_AVX512, reason="the other tests here have checked such a chip")
 def test_a_chip_without_avx512_or_bfloat16_gets_right_answers():
     script = (
         "import torch; from lensq.kernels.cpu import simd; from tests.kernels import test_cpu\n"
         "test_cpu.assert_agrees(test_cpu.TUNED, torch.bfloat16)\n"
+        "test_cpu.assert_agrees(test_cpu.TUNED, torch.float32)\n"
         "print(simd.HAS_BFLOAT16, simd.WIDE)"
     )
     env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}

@@ -10,7 +10,7 @@ from lensq.engine.request import ImageSpan, Request
 from lensq.kernels.blocks import BLOCK_TOKENS
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
     token_ids: list[int] = field(init=False)  # the prompt, then the answer so far

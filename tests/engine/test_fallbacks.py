@@ -34,7 +34,7 @@ def failing(operation, compiles=True):
 
 
 def assert_falls_back(model, parts, caplog, **runtime):
-    driver = Driver(model, 40, AS_ON_A_GPU | runtime, step_sequences=16, kernels="reference")
+    driver = Driver(model, 70, AS_ON_A_GPU | runtime, step_sequences=16, kernels="reference")
     assert driver.engine.runtime.fallbacks == parts
     assert [record.getMessage().split()[0] for record in caplog.records] == [*parts]
     assert (driver.engine.runner.graphs is None) == ("graphs" in parts)

@@ -292,7 +292,9 @@ def test_a_schema_that_leads_nowhere_fails_alone(driver):
     assert "no JSON satisfies it" in failure.message
 
 
-def test_forced_tokens_save_steps_and_change_no_token(driver):
+def test_forced_tokens_save_steps_and_change_no_token(driver, monkeypatch):
+    monkeypatch.setattr(driver.engine, "_histories", None)  # drafts would save steps too
+
     def answer(**settings):
         sampling = replace(Sampling(temperature=1, seed=3, frequency_penalty=1), **settings)
         driver.add(QUESTION, sampling, mask=driver.grammars.mask(text_of(SMALL)))

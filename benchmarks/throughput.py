@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from math import nan
+from math import ceil, nan
 from pathlib import Path
 from statistics import geometric_mean, harmonic_mean, mean, median
 
@@ -53,7 +53,7 @@ class Run:
             self._take_turns(self._warm_up(name))
         rounds, limits = [], []
         for edition in range(options.rounds):
-            jobs = self._draw(name, options.jobs or workload.jobs, edition)
+            jobs = self._draw(name, options.jobs or ceil(options.scale * workload.jobs), edition)
             rounds.append(self._take_turns(jobs, backwards=edition % 2 == 1))
             limits.append(_limit(options, jobs, rounds[-1][next(reversed(self._sides))]))
         rates = {side: harmonic_mean([x[side].rate for x in rounds]) for side in self._sides}
@@ -122,6 +122,7 @@ def main() -> None:
     parser.add_argument("--pdf", type=Path, help="for the workload pages")
     parser.add_argument("--sides", nargs="*", choices=("transformers", *OURS), default=OURS)
     parser.add_argument("--jobs", type=int, help="in a round; by default each workload's own")
+    parser.add_argument("--scale", type=float, default=1, help="of each workload's own jobs")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--alone", type=int, default=3, help="jobs that are also timed one by one")
     parser.add_argument("--peer", help="its base URL, ending in /v1; PEER_API_KEY holds any key")

@@ -23,6 +23,7 @@ NO_LABEL = "none of these"  # a last choice, whose probability is what `label_co
 CATCH_ALLS = {NO_LABEL, "none", "neither", "other", "others", "something else", "unknown"}
 SEARCHED_CHARACTERS = 16_384  # at the end of a conversation, for the labels
 MOST_INDENTS = 8
+MOST_PASTED = 2048  # bytes of a schema that a small model reads whole
 MOST_VALUES = 32  # of an enum that is listed
 
 _WORD = re.compile(r"\w+")
@@ -124,16 +125,16 @@ def _schema_hint(text: bytes, description: str | None) -> Hint:
         else:
             # After a colon, a small model would copy the description as the value.
             about = "; ".join(filter(None, [meaning.rstrip("."), _choices(parts)]))
-            fields.append((min(depth, MOST_INDENTS), name, about and f" ({about})"))
+            line = f'{"  " * min(depth, MOST_INDENTS)}- "{name}"'
+            fields.append(f"{line} ({about})" if about else line)
         inner = [x for part in parts if isinstance(x := part.get("properties"), dict)]
         todo += reversed([(depth + 1, *field) for own in inner for field in own.items()])
     heading = LIST_HEADING if root.get("type") == "array" else FIELDS_HEADING
-    lines = [f'{"  " * depth}- "{name}"{about}' for depth, name, about in fields]
-    hint = Hint("\n".join([*notes, heading, *lines] if fields else notes), described=described)
-    if heading == LIST_HEADING or {depth for depth, *_ in fields} != {0}:
+    hint = Hint("\n".join([*notes, heading, *fields] if fields else notes), described=described)
+    if len(text) > MOST_PASTED:
         return hint
-    sentence = f"Give JSON with {', '.join(name + about for _, name, about in fields)}."
-    return hint._replace(small=(Wording("", " ".join(["", *notes, sentence])),))
+    pasted = f"Follow this JSON schema: {json.dumps(root, ensure_ascii=False)}"
+    return hint._replace(small=(Wording("", "\n" + with_hint(description or "", pasted)),))
 
 
 def _parts(schema: Any, root: Any, listed: set[int]) -> Iterator[dict[str, Any]]:

@@ -16,7 +16,7 @@ from benchmarks.random_models.checkpoints import RandomCheckpoint
 from benchmarks.random_models.sizes import TINY
 from examples.local_service import local_service
 from lensq.engine.checkpoint import Checkpoint
-from lensq.protocol.format_hint import label_hint
+from lensq.protocol.format_hint import label_hint, schema_hint
 from tests.support.founding_faults import STEP_TOKENS, FoundingFaults, blocks_for, kv_bytes_for
 from tests.support.samples import (
     TOKENS,
@@ -300,7 +300,7 @@ def test_labels_and_described_fields_are_told_to_the_model_unless_format_hint_is
     def form(model):
         return {"type": "json_schema", "json_schema": {"schema": model.model_json_schema()}}
 
-    bare, fields = told(""), " Give JSON with paid (Whether it has a stamp)."
+    bare, fields = told(""), schema_hint(Bill.model_json_schema()).small[0].after
     assert prompt(labels=["cat", "dog"]) == told("\n" + label_hint(("cat", "dog")).text) != bare
     assert prompt(response_format=form(Bill)) == told(fields) != bare
     assert prompt(labels=["cat", "dog"], format_hint=False) == bare

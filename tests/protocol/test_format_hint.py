@@ -83,9 +83,10 @@ def test_yes_and_no_with_a_third_label_are_not_lettered():
     assert label_hint(("Unsure", "NO", "YES")).text == "Please answer yes, no or unsure."
 
 
-def test_a_small_model_keeps_the_list_of_fields_where_a_sentence_would_hide_their_nesting():
-    assert not schema_hint(Invoice.model_json_schema()).small
-    assert not schema_hint({"type": "array", "items": Line.model_json_schema()}).small
+def test_a_small_model_reads_a_schema_whole_unless_it_is_long():
+    (wording,) = schema_hint({"description": "Größe"}, "A shoe.").small
+    assert wording.after == '\nA shoe.\nFollow this JSON schema: {"description": "Größe"}'
+    assert not schema_hint({"description": "A number", "enum": [*range(1000)]}).small
 
 
 def test_the_model_may_choose_no_label_unless_one_is_a_catch_all():

@@ -1,5 +1,7 @@
 """What a small model and a larger one are told, from a request to the prompt's tokens."""
 
+import json
+
 import pytest
 
 from lensq.engine.checkpoint import Checkpoint
@@ -44,9 +46,7 @@ def test_a_small_model_has_its_own_wording_for_yes_or_no_and_for_fields(real):
     assert told(real, YES_NO, "Q? \n") == [("Question: Q?\nAnswer yes or no.", "")]
     assert told(real, YES_NO, image_last=True) == [("Answer yes or no.", "")]
     assert told(real, YES_NO | {"format_hint": False}) == [("Q?", "")]
-    assert told(real, FIELDS) == [
-        ("Q? Give JSON with shop (Its name), paid (one of: yes, no).", "")
-    ]
+    assert told(real, FIELDS) == [(f"Q?\nFollow this JSON schema: {json.dumps(SCHEMA)}", "")]
 
 
 def test_a_larger_model_gets_the_usual_hint_alone(real, monkeypatch):

@@ -5,6 +5,7 @@ the host has queued nothing, and that is the host time which does not overlap.
 """
 
 import argparse
+import gc
 import json
 import random
 import tempfile
@@ -165,6 +166,7 @@ def main() -> None:
         checkpoint = RandomCheckpoint(Path(folder), TINY["qwen3"])
         for name in options.traffic:
             engine = stubbed_engine(checkpoint, options.drafts)
+            gc.freeze()  # as the engine process does once it has loaded
             x = measure(engine, TRAFFIC[name], options.steps, options.step_ms)
             times = (f"{1e3 * x[kind]:.2f}" for kind in ("host", "idle"))
             graphs = f"{1 - x['eager']:.0%}"

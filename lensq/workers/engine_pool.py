@@ -33,6 +33,8 @@ class EnginePool:
 
     def engine_for(self, image: int | None) -> EngineClient:
         """The one that had this `image_key` last, and so has it cached; or else the least busy."""
+        if len(self.engines) == 1:
+            return self.engines[0]
         working = [engine for engine in self.engines if engine.is_working] or self.engines
         chosen = min(working, key=lambda engine: engine.rows)
         if image is not None:
